@@ -1,0 +1,66 @@
+"""One run's cgroup across all hierarchies, and the removal of those that a crash left."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from functools import cache
+
+from nsbox.cgroups.layout import Layout
+from nsbox.cgroups.member import Member
+from nsbox.cgroups.v1 import V1
+from nsbox.cgroups.v2 import V2
+
+
+@cache
+def _prefix() -> str:
+    # A cgroup's name says which process owns it, and a pid means something only in its namespace.
+    return f"nsbox-{os.stat('/proc/self/ns/pid').st_ino}"
+
+
+class Cgroup:
+    def __init__(self, layout: Layout, run_id: str) -> None:
+        name = f"{_prefix()}-{os.getpid()}-{run_id}"
+        self.members = [(V1 if home.version == 1 else V2)(home, name) for home in layout.homes]
+        self._by_controller = {c: m for m in self.members for c in m.home.controllers}
+
+    def get(self, controller: str) -> Member | None:
+        return self._by_controller.get(controller)
+
+    def create(self) -> None:
+        for member in self.members:
+            member.create()
+
+    def remove(self) -> bool:
+        """Returns False while a dying process still holds a part of it."""
+        self.members = [member for member in self.members if not _remove(member.path)]
+        return not self.members
+
+
+def _remove(path: str) -> bool:
+    with suppress(OSError):
+        os.rmdir(path)
+    return not os.path.exists(path)
+
+
+def sweep(parents: list[str]) -> bool:
+    """Remove the cgroups of supervisors that are dead. Returns whether all could be removed."""
+    pattern = re.compile(rf"{_prefix()}-(\d+)-\w+")
+    clean = True
+    for parent in parents:
+        with suppress(FileNotFoundError):
+            for name in os.listdir(parent):
+                if (match := pattern.fullmatch(name)) and not _alive(int(match[1])):
+                    clean &= _remove(f"{parent}/{name}")
+    return clean
+
+
+def _alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True

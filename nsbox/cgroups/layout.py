@@ -1,0 +1,184 @@
+"""Where this process may make cgroups, and why not where it may not."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nsbox.errors import SetupError
+from nsbox.linux import kernelfs
+
+ESSENTIAL = frozenset({"memory", "pids", "cpu", "cpuacct"})
+_V1 = ESSENTIAL | {"cpuset"}
+_V2 = frozenset({"memory", "pids", "cpu", "cpuset", "io"})
+
+
+class Mount(NamedTuple):
+    version: int
+    controllers: tuple[str, ...]  # v1 only
+    root: str
+    path: str
+    writable: bool
+
+
+class Home(NamedTuple):
+    """A cgroup below which runs get their own."""
+
+    version: int
+    path: str
+    controllers: frozenset[str]
+    label: str  # its folder in /sys/fs/cgroup, by convention
+
+
+class Layout(NamedTuple):
+    homes: list[Home]
+    problems: dict[str, str]  # for each controller that has no home, why
+
+    @property
+    def complete(self) -> bool:
+        return not ESSENTIAL & self.problems.keys()
+
+
+def parse_mounts(mountinfo: str) -> list[Mount]:
+    def unescape(field: str) -> str:
+        return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+    found = {}
+    for line in mountinfo.split("\n"):
+        before, _, after = (part.split(" ") for part in line.partition(" - "))
+        if after[0] in ("cgroup", "cgroup2"):
+            names = tuple(name for name in after[2].split(",") if name in _V1)
+            version = 2 if after[0] == "cgroup2" else 1
+            path = unescape(before[4])
+            writable = "rw" in before[5].split(",")
+            found[path] = Mount(version, names, unescape(before[3]), path, writable)  # last on top
+    return [mount for mount in found.values() if os.path.exists(f"{mount.path}/cgroup.procs")]
+
+
+def locate(pid: int | str = "self") -> Iterator[tuple[Mount, str]]:
+    """Each mounted hierarchy, with the folder of that process's cgroup in it."""
+    member = {}
+    for line in (kernelfs.read_optional(f"/proc/{pid}/cgroup") or "").splitlines():
+        _, names, path = line.split(":", 2)
+        member.update(dict.fromkeys(names.split(","), path))
+    mounts = parse_mounts(kernelfs.read("/proc/self/mountinfo"))
+    for mount in sorted(mounts, key=lambda mount: (mount.version, not mount.writable)):
+        key = "" if mount.version == 2 else next(iter(mount.controllers), None)
+        if key in member and (below := _below(member[key], mount.root)) is not None:
+            del member[key]
+            yield mount, mount.path + below
+
+
+def _below(path: str, top: str) -> str | None:
+    path, top = path.rstrip("/"), top.rstrip("/")
+    return path[len(top) :] if f"{path}/".startswith(f"{top}/") and "/.." not in path else None
+
+
+def discover(parent: str | None = None) -> Layout:
+    """Find a home for each controller: below `parent` if one is named, else near this process."""
+    homes: list[Home] = []
+    problems = {name: f"no {name} controller is mounted" for name in _V1 | _V2}
+    hierarchies = list(locate())
+    name = None if parent is None else _hierarchy_path(parent, hierarchies)
+    on_v1 = {controller for mount, _ in hierarchies for controller in mount.controllers}
+    for mount, own in hierarchies:
+        wanted = frozenset(mount.controllers) if mount.version == 1 else _V2 - on_v1 | {"cpuacct"}
+        wanted &= frozenset(problems)
+        path, usable, problem = own, wanted, ""
+        if name is not None:
+            path = mount.path + name
+        elif mount.version == 2:
+            path = _v2_home(mount, own)
+        if not os.path.isdir(path):
+            usable, problem = frozenset(), f"{path} does not exist"
+        elif not mount.writable:
+            usable, problem = frozenset(), f"{mount.path} is mounted read-only"
+        elif not os.access(path, os.W_OK | os.X_OK, effective_ids=True):
+            usable, problem = frozenset(), f"{path} is not delegated to this user"
+        elif mount.version == 2:
+            if name is not None and (missing := wanted - _enabled(path) - {"cpuacct"}):
+                enable_controllers(path, missing)
+            usable = wanted & (_enabled(path) | {"cpuacct"})
+            problem = f"{path} does not enable the controller for its children"
+            if wanted & _words(f"{path}/cgroup.controllers") - usable:
+                problem = f"{path} holds processes, so it cannot enable controllers"
+        problems.update(dict.fromkeys(wanted, problem))
+        for controller in usable:
+            del problems[controller]
+        if usable:
+            label = ",".join(mount.controllers) or ("unified" if on_v1 else "")
+            homes.append(Home(mount.version, path, usable, label))
+    if parent is not None and not any(home.controllers & ESSENTIAL for home in homes):
+        raise SetupError(f"cannot use the cgroup parent {parent}: {problems['memory']}")
+    return Layout(homes, problems)
+
+
+def _hierarchy_path(parent: str, hierarchies: list[tuple[Mount, str]]) -> str:
+    """Take both `/ci/jobs` and `/sys/fs/cgroup/ci/jobs`."""
+    path = os.path.normpath("/" + parent.lstrip("/"))
+    matches = (_below(path, mount.path) for mount, _ in hierarchies)
+    return next((match for match in matches if match is not None), path.rstrip("/"))
+
+
+def _v2_home(mount: Mount, own: str) -> str:
+    """Only the root cgroup can hold processes and also give controllers to its children.
+
+    So a delegated subtree keeps its processes in a leaf, and runs go beside that leaf, unless that
+    would take them out of the leaf's own limits or into a cgroup that systemd manages.
+    """
+    above = os.path.dirname(own)
+    if own == mount.path or not _enabled(above) & ESSENTIAL or _has_limits(own):
+        return own
+    if not os.access(f"{above}/cgroup.procs", os.W_OK, effective_ids=True):
+        return own
+    if systemd_is_running() and not _delegated_by_systemd(above):
+        return own
+    return above
+
+
+def systemd_is_running() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def _delegated_by_systemd(path: str) -> bool:
+    # Only a delegated service or scope can have children. A user manager's are its own.
+    units = [part for part in path.split("/") if part.endswith((".service", ".scope", ".slice"))]
+    return bool(units) and not units[-1].endswith(".slice") and not units[-1].startswith("user@")
+
+
+def _has_limits(path: str) -> bool:
+    names = "memory.max", "memory.high", "pids.max", "cpu.max", "cpuset.cpus", "io.max"
+    values = (kernelfs.read_optional(f"{path}/{name}") for name in names)
+    return any(value and not value.startswith("max") for value in values)
+
+
+def _words(path: str) -> frozenset[str]:
+    return frozenset((kernelfs.read_optional(path) or "").split())
+
+
+def _enabled(path: str) -> frozenset[str]:
+    return _words(f"{path}/cgroup.subtree_control")
+
+
+def enable_controllers(path: str, wanted: frozenset[str] = _V2) -> None:
+    """Give the children of a v2 cgroup those of `wanted` that it has itself."""
+    names = sorted(wanted & _words(f"{path}/cgroup.controllers"))
+    try:
+        if names:
+            kernelfs.write(f"{path}/cgroup.subtree_control", " ".join(f"+{n}" for n in names))
+    except OSError as error:
+        cause = error.strerror
+        if error.errno == errno.EBUSY:
+            cause = "it holds processes; move them to a child of it, or name an empty cgroup"
+        raise SetupError(f"cannot enable controllers in {path}: {cause}") from error
+
+
+def adopt(pid: int) -> Layout:
+    """Use the delegated v2 cgroup that holds only `pid`, by moving `pid` to a leaf below it."""
+    path = next(path for mount, path in locate(pid) if mount.version == 2)
+    os.mkdir(f"{path}/launcher")
+    kernelfs.write(f"{path}/launcher/cgroup.procs", pid)
+    return discover(path)

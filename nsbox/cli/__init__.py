@@ -1,0 +1,1 @@
+"""The `nsbox` command. The library never imports this package."""

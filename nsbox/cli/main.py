@@ -1,0 +1,72 @@
+"""The entry point: finds the subcommand, and turns every refusal into one line and status 125."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from nsbox import __version__, text
+from nsbox.cli.messages import REFUSED, say
+from nsbox.errors import Error
+
+_COMMANDS = {"exec": "execute"}  # name: module, imported on use
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            hint = (
+                text.nearest(cmd_name, _COMMANDS) or f"; to run it, use: nsbox exec -- {cmd_name}"
+            )
+            raise click.UsageError(f"unknown command {cmd_name!r}{hint}")
+        command: click.Command = importlib.import_module(f"nsbox.cli.{_COMMANDS[cmd_name]}").command
+        return command
+
+
+@click.group(
+    cls=_Commands,
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, message="nsbox %(version)s")
+@click.pass_context
+def _nsbox(ctx: click.Context) -> int:
+    """Run untrusted commands in a Linux sandbox.
+
+    \b
+    Examples:
+      nsbox exec -- id
+      nsbox exec -w . -- make test
+      nsbox exec --json --timeout 2 --memory 64m -- python3 -c 'print(6 * 7)'
+    """
+    if ctx.invoked_subcommand is None:
+        click.echo(ctx.get_help(), err=True)
+    return REFUSED
+
+
+def _fill_standard_descriptors() -> None:
+    """With a closed stdin, say, the next file that nsbox opened would be taken for it."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
+
+
+def main() -> NoReturn:
+    _fill_standard_descriptors()
+    status = REFUSED
+    try:
+        status = _nsbox.main(prog_name="nsbox", standalone_mode=False)
+    except click.ClickException as error:
+        say(" ".join(error.format_message().split()))
+    except (Error, OSError) as error:
+        say(str(error))
+    except (click.Abort, KeyboardInterrupt):
+        status = 130
+    sys.exit(status)

@@ -1,0 +1,179 @@
+"""Copying between the caller's descriptors and the sandbox's pipes, one thread for each direction.
+
+Threads, because the caller's descriptors are shared with its shell and must stay blocking.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import select
+import stat
+import sys
+import termios
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from nsbox.cli.messages import say
+from nsbox.linux.calls import syscall
+
+CHUNK = 1 << 16
+_PAGE = 4096
+_LARGEST_PIPE = 1 << 20
+
+
+def spawn(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    return thread
+
+
+def wait(events: dict[int, int], timeout: float | None = None) -> dict[int, int]:
+    poller = select.poll()
+    for fd, wanted in events.items():
+        poller.register(fd, wanted)
+    return dict(poller.poll(None if timeout is None else timeout * 1000))
+
+
+def write_all(fd: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        try:
+            view = view[os.write(fd, view) :]
+        except BlockingIOError:
+            wait({fd: select.POLLOUT})
+
+
+class Output:
+    """Copies from the sandbox until `ended` is readable, and then what is left in the pipe."""
+
+    def __init__(self, source: int, sink: int, ended: int, owned: bool = True) -> None:
+        self._source, self._sink, self._ended, self._owned = source, sink, ended, owned
+        self.last_words = b""
+        self.failed = False
+        os.set_blocking(source, False)
+        self.thread = spawn(self._run)
+
+    def _run(self) -> None:
+        try:
+            while self._ended not in wait(
+                {self._source: select.POLLIN, self._ended: select.POLLIN}
+            ):
+                with suppress(BlockingIOError):
+                    self._copy()
+            left = _LARGEST_PIPE
+            while left > 0:
+                left -= self._copy()
+        except (EOFError, BlockingIOError, BrokenPipeError):
+            pass
+        except OSError as error:
+            self.failed = True
+            say(f"cannot write the command's output: {error.strerror}")
+        if self._owned:
+            os.close(self._source)  # a command that writes on gets SIGPIPE, as without nsbox
+
+    def _copy(self) -> int:
+        try:
+            chunk = os.read(self._source, CHUNK)
+        except OSError as error:
+            if error.errno == errno.EIO:  # how a terminal ends
+                raise EOFError from None
+            raise
+        if not chunk:
+            raise EOFError
+        self.last_words = self.last_words[-256:] + chunk[-_PAGE:]
+        write_all(self._sink, chunk)
+        return len(chunk)
+
+
+class Input:
+    """Copies stdin to the sandbox, and leaves the caller what the command did not read.
+
+    So `while read line; do nsbox exec ...; done` sees every line. A file is wound back. From a
+    pipe, a page is taken only once the command has read it, until it has read a whole chunk.
+    """
+
+    def __init__(self, sink: int, ended: int) -> None:
+        self._sink, self._ended = sink, ended
+        os.set_blocking(sink, False)
+        self.thread = spawn(self._run)
+
+    def _run(self) -> None:
+        try:
+            mode = os.fstat(0).st_mode
+            if stat.S_ISREG(mode):
+                self._lend_file()
+            elif not stat.S_ISFIFO(mode) or self._lend_pipe():
+                while self._ready(0, select.POLLIN) and self._send(_read_stdin()):
+                    pass
+        except EOFError:
+            pass
+        except OSError as error:
+            if error.errno != errno.EBADF:  # nohup opens stdin for writing, to mean "no input"
+                say(f"cannot read stdin: {error.strerror}")
+        finally:
+            if self._sink >= 0:
+                os.close(self._sink)
+
+    def _ready(self, fd: int, event: int) -> bool:
+        """Wait for that, unless the command stops reading first."""
+        events = wait({self._sink: 0, self._ended: select.POLLIN, fd: event})
+        return self._ended not in events and not events.get(self._sink, 0) & select.POLLERR
+
+    def _send(self, data: bytes) -> int:
+        """Returns how much went into the pipe: all, unless the command stopped reading."""
+        sent = 0
+        while sent < len(data) and self._ready(self._sink, select.POLLOUT):
+            with suppress(BlockingIOError, BrokenPipeError):
+                sent += os.write(self._sink, data[sent:])
+        return sent
+
+    def _lend_file(self) -> None:
+        start = position = os.lseek(0, 0, os.SEEK_CUR)
+        while (chunk := os.pread(0, CHUNK, position)) and (sent := self._send(chunk)):
+            position += sent
+        # Closing our end gives the command its end of file. This one can still count what is left.
+        with open(f"/proc/self/fd/{self._sink}", "rb", opener=_without_waiting) as rest:
+            os.close(self._sink)
+            self._sink = -1
+            wait({self._ended: select.POLLIN})
+            os.lseek(0, max(start, position - _unread(rest.fileno())), os.SEEK_SET)
+
+    def _lend_pipe(self) -> bool:
+        """Returns whether the command is still reading."""
+        fcntl.fcntl(self._sink, fcntl.F_SETPIPE_SZ, _PAGE)  # now writable means empty
+        taken = 0
+        while taken < CHUNK:
+            if not self._ready(0, select.POLLIN):
+                return False
+            try:
+                lent = syscall("tee", 0, self._sink, _PAGE, os.SPLICE_F_NONBLOCK)
+            except BlockingIOError:
+                self._ready(self._sink, select.POLLOUT)
+                continue
+            except BrokenPipeError:
+                return False
+            reading = lent and self._ready(self._sink, select.POLLOUT)
+            if (read := lent - _unread(self._sink)) > 0:
+                taken += len(os.read(0, read))
+            if not reading:
+                return False
+        with suppress(OSError):
+            fcntl.fcntl(self._sink, fcntl.F_SETPIPE_SZ, CHUNK)
+        return True
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
+def _read_stdin() -> bytes:
+    if not (chunk := os.read(0, CHUNK)):
+        raise EOFError
+    return chunk
+
+
+def _unread(pipe: int) -> int:
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)

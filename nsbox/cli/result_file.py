@@ -1,0 +1,55 @@
+"""The file of `--result`, which may lie in a folder that the command can write to."""
+
+from __future__ import annotations
+
+import os
+import stat
+from contextlib import suppress
+from typing import Self
+
+from nsbox.errors import PolicyError
+from nsbox.linux.paths import open_exact
+from nsbox.plan import shares
+from nsbox.plan.paths import within
+from nsbox.policy.model import Filesystem
+
+
+class ResultFile:
+    """Opened before the run, so that a bad path stops it. A refused run leaves it as it was."""
+
+    def __init__(self, path: str, files: Filesystem) -> None:
+        untrusted = shares.untrusted_folders(files)
+        way = shares.resolve("--result", path, untrusted)
+        self.path = path
+        self._created = None if os.path.exists(path) else way.real
+        # /dev/stderr and the like may be a log that others are writing to as well.
+        self._shared = any(within(entry, "/proc") for entry in way.visited)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NOCTTY | os.O_APPEND
+        exposed = any(within(way.real, top) for top in untrusted)
+        try:
+            if exposed:
+                self._fd = open_exact(os.fsencode(way.real), flags | os.O_NONBLOCK)
+            else:
+                self._fd = os.open(path, flags, 0o666)
+        except OSError as error:
+            raise PolicyError(f"--result {path}: {error.strerror}") from None
+        self._regular = stat.S_ISREG(os.fstat(self._fd).st_mode)
+        if exposed and not self._regular:
+            os.close(self._fd)
+            raise PolicyError(f"--result {path}: Not a regular file")
+
+    def start(self) -> int:
+        """Returns the descriptor to write the result to."""
+        self._created = None
+        if self._regular and not self._shared:
+            os.ftruncate(self._fd, 0)
+        return self._fd
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        os.close(self._fd)
+        if self._created:
+            with suppress(OSError):
+                os.unlink(self._created)

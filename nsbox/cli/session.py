@@ -1,0 +1,149 @@
+"""Making a sandboxed command behave like a child of the caller's shell: streams and signals."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from nsbox.cli import relay
+from nsbox.cli.messages import say
+from nsbox.cli.terminal import Terminal
+from nsbox.client import Connection
+
+if TYPE_CHECKING:
+    from nsbox.wire import Outcome, Stdio, Stream
+
+# A terminal sends its signals to a whole job, so those go to the command's process group.
+_TO_GROUP = signal.SIGINT, signal.SIGQUIT, signal.SIGHUP
+_TO_PROCESS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM
+_JOB_CONTROL = signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH
+
+
+class Session:
+    def __init__(self, capture: bool) -> None:
+        terminals = [fd for fd in ((0,) if capture else (0, 1, 2)) if os.isatty(fd)]
+        self._terminal = Terminal(terminals) if terminals else None
+        self._streams: list[Stream] = [
+            "terminal" if fd in terminals else "pipe" for fd in (0, 1, 2)
+        ]
+        if capture:
+            self._streams[1:] = "buffer", "buffer"
+        elif 1 not in terminals and os.path.sameopenfile(1, 2):
+            self._streams[2] = "stdout"  # two pipes would lose the order
+        self._outputs: list[relay.Output] = []
+        self._threads: list[threading.Thread] = []
+        self._undelivered = False
+        self.has_terminal = bool(terminals)
+        self.interactive = bool(self._terminal and self._terminal.interactive)
+
+    def stdio(self) -> Stdio:
+        terminal = self._terminal.description() if self._terminal else None
+        return {"streams": self._streams, "input": b"", "terminal": terminal}
+
+    @property
+    def last_words(self) -> bytes:
+        return b"".join(output.last_words for output in self._outputs)
+
+    @property
+    def lost_output(self) -> bool:
+        return self._undelivered or any(output.failed for output in self._outputs)
+
+    def deliver(self, fd: int, line: str, name: str) -> None:
+        try:
+            relay.write_all(fd, f"{line}\n".encode())
+        except OSError as error:
+            self._undelivered = True
+            say(f"cannot write the result to {name}: {error.strerror}")
+
+    def attend(self, connection: Connection) -> Outcome:
+        """Relay streams and signals until the run has ended and all its output is written."""
+        ended, end = os.pipe()
+        try:
+            with _caught_signals() as signals:
+                try:
+                    return self._serve(connection, signals, ended)
+                finally:
+                    os.close(end)
+        finally:
+            try:
+                for thread in self._threads:
+                    thread.join()
+            finally:
+                if self._terminal:
+                    self._terminal.release(for_good=True)
+
+    def _serve(self, connection: Connection, signals: int, ended: int) -> Outcome:
+        while True:
+            ready = relay.wait({connection.fileno(): select.POLLIN, signals: select.POLLIN})
+            for number in os.read(signals, 256) if signals in ready else ():
+                self._on_signal(connection, number)
+            if connection.fileno() in ready:
+                kind, content, fds = connection.receive()
+                if kind == "started":
+                    if content:
+                        say(content)
+                    self._connect(fds, ended)
+                elif kind == "stopped":
+                    if self.interactive:
+                        self._suspend(connection)
+                else:
+                    outcome: Outcome = content
+                    return outcome
+
+    def _connect(self, fds: list[int], ended: int) -> None:
+        piped = [stream for stream, kind in enumerate(self._streams) if kind == "pipe"]
+        for stream, fd in zip(piped, fds, strict=False):
+            if stream == 0:
+                self._threads.append(relay.Input(fd, ended).thread)
+            else:
+                self._outputs.append(relay.Output(fd, stream, ended))
+        if self._terminal:
+            self._outputs.append(self._terminal.connect(fds[-1], ended))
+        self._threads += [output.thread for output in self._outputs]
+
+    def _on_signal(self, connection: Connection, number: int) -> None:
+        if number == signal.SIGTSTP:
+            connection.signal(number, "group")
+            if not self.interactive:  # there, the command stopping is what suspends nsbox
+                self._suspend(connection)
+        elif number not in _JOB_CONTROL:
+            connection.signal(number, "group" if number in _TO_GROUP else "process")
+        elif self._terminal:
+            self._terminal.resume()
+
+    def _suspend(self, connection: Connection) -> None:
+        """Stop as the command has, and continue it when the shell continues this process."""
+        if self._terminal:
+            self._terminal.release()
+        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, handler)
+        if self._terminal:
+            self._terminal.resume()
+        connection.signal(signal.SIGCONT, "group")
+
+
+@contextmanager
+def _caught_signals() -> Iterator[int]:
+    """Yields a pipe that receives the number of each signal. One that nohup ignores stays so."""
+    source, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(sink, warn_on_full_buffer=False)
+    earlier = {
+        number: signal.signal(number, lambda *_: None)
+        for number in (*_TO_GROUP, *_TO_PROCESS, *_JOB_CONTROL)
+        if signal.getsignal(number) != signal.SIG_IGN
+    }
+    try:
+        yield source
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        signal.set_wakeup_fd(-1)
+        with suppress(OSError):
+            os.close(source)
+            os.close(sink)

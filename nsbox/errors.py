@@ -1,0 +1,37 @@
+"""What nsbox raises. Whatever the command does is a `Result` instead."""
+
+from __future__ import annotations
+
+from nsbox.text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from nsbox.result import Result
+
+
+class Error(Exception):
+    """The base of every nsbox error. Its message is one printable line."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class PolicyError(Error):
+    """The command or a setting is invalid. Nothing ran."""
+
+
+class SetupError(Error):
+    """This host could not provide the sandbox that was asked for, or a part of nsbox died."""
+
+
+class CommandError(Error):
+    """The command failed under `check=True`. `result` has its status and output."""
+
+    def __init__(self, result: Result[Any]) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return self.result.reason or f"the command exited with status {self.result.exit_code}"

@@ -1,0 +1,9 @@
+"""All the code that runs between fork and exec.
+
+    launcher (main.py)      one per supervisor; only clones, and never sees a job
+      init (init.py)        PID 1: builds the root (root.py), reaps, forwards signals
+        command (command.py)  confines itself and execs
+
+Every sandbox copies the launcher's heap, so this package imports next to nothing. It imports
+nothing at all after the clone, when the file system may belong to someone else.
+"""

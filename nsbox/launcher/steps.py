@@ -1,0 +1,28 @@
+"""Naming the step of the set-up that failed."""
+
+from __future__ import annotations
+
+import os
+
+
+class StepError(Exception):
+    """`args` is what the supervisor is told: step, subject, errno, cause."""
+
+
+class step:
+    """Turns any error in its block into a StepError that says what was being done."""
+
+    def __init__(self, name: str, subject: bytes = b"") -> None:
+        self.name = name
+        self.subject = subject
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None or isinstance(error, StepError):
+            return
+        code, cause = 0, repr(error)
+        if isinstance(error, OSError):
+            code, cause = error.errno or 0, error.strerror or cause
+        raise StepError(self.name, os.fsdecode(self.subject), code, cause)

@@ -1,0 +1,38 @@
+"""The small control files of /proc and of cgroups."""
+
+import os
+
+
+def read(path: str) -> str:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        data = b""
+        while chunk := os.read(fd, 16384):
+            data += chunk
+        return os.fsdecode(data).strip()
+    finally:
+        os.close(fd)
+
+
+def read_optional(path: str) -> str | None:
+    try:
+        return read(path)
+    except OSError:
+        return None
+
+
+def write(path: str, value: object) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, str(value).encode())
+    except OSError as error:
+        error.filename = path
+        raise
+    finally:
+        os.close(fd)
+
+
+def counters(path: str) -> dict[str, int]:
+    """Parse a file of `name value` or `name: value unit` lines, skipping values that are text."""
+    rows = (line.split() for line in read(path).splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}

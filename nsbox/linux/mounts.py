@@ -1,0 +1,74 @@
+"""The descriptor-based mount API, which never resolves a path a second time."""
+
+from __future__ import annotations
+
+import os
+
+from nsbox.linux.calls import syscall, words
+from nsbox.linux.paths import AT_FDCWD, open_exact
+
+RDONLY, NOSUID, NODEV, NOEXEC = 1, 2, 4, 8
+_IDMAP = 0x100000
+_PRIVATE = 1 << 18
+_AT_EMPTY_PATH, _AT_RECURSIVE = 0x1000, 0x8000
+_OPEN_TREE_CLONE = 1
+_FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 1, 6
+_MOVE_FROM_FD, _MOVE_TO_FD = 0x04, 0x40
+_MNT_DETACH = 2
+
+
+def clone_tree(fd: int) -> int:
+    """A detached bind of `fd` and of every mount below it."""
+    flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH | _AT_RECURSIVE
+    return syscall("open_tree", fd, b"", flags)
+
+
+def clone_path(path: bytes) -> int:
+    fd = open_exact(path)
+    try:
+        return clone_tree(fd)
+    finally:
+        os.close(fd)
+
+
+def restrict(tree: int, flags: int, recursive: bool = True) -> None:
+    """Add flags to a mount, and cut it off from mount events elsewhere."""
+    _setattr(tree, words(flags, 0, _PRIVATE, 0), recursive)
+
+
+def map_ids(tree: int, user_namespace: int) -> None:
+    _setattr(tree, words(_IDMAP, 0, 0, user_namespace), True)
+
+
+def _setattr(tree: int, attr: bytes, recursive: bool) -> None:
+    flags = _AT_EMPTY_PATH | (_AT_RECURSIVE if recursive else 0)
+    syscall("mount_setattr", tree, b"", flags, attr, len(attr))
+
+
+def new_filesystem(kind: bytes, flags: int, options: dict[bytes, bytes]) -> int:
+    """A detached mount of a fresh file system."""
+    context = syscall("fsopen", kind, 1)
+    try:
+        for key, value in {b"source": kind, **options}.items():
+            syscall("fsconfig", context, _FSCONFIG_SET_STRING, key, value)
+        syscall("fsconfig", context, _FSCONFIG_CMD_CREATE)
+        return syscall("fsmount", context, 1, flags)
+    finally:
+        os.close(context)
+
+
+def attach(tree: int, target: int) -> None:
+    syscall("move_mount", tree, b"", target, b"", _MOVE_FROM_FD | _MOVE_TO_FD)
+
+
+def make_all_private() -> None:
+    attr = words(0, 0, _PRIVATE, 0)
+    syscall("mount_setattr", AT_FDCWD, b"/", _AT_RECURSIVE, attr, len(attr))
+
+
+def pivot_into(root: int) -> None:
+    """Make `root` the root and detach the old one, with no folder to park it in."""
+    os.fchdir(root)
+    syscall("pivot_root", b".", b".")
+    syscall("umount2", b".", _MNT_DETACH)
+    os.chdir("/")

@@ -1,0 +1,49 @@
+"""The confined resolver: how host code opens any path that a sandbox could have shaped."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from nsbox.linux.calls import syscall, words
+
+AT_FDCWD = -100
+_NO_MAGICLINKS, _NO_SYMLINKS, _BENEATH, _IN_ROOT = 0x02, 0x04, 0x08, 0x10
+
+
+def _openat2(folder: int, path: bytes, flags: int, resolve: int) -> int:
+    how = words(flags | os.O_CLOEXEC, 0o666 if flags & os.O_CREAT else 0, resolve)
+    return syscall("openat2", folder, path, how, len(how), path=path)
+
+
+def open_exact(path: bytes, flags: int = os.O_PATH) -> int:
+    """Open an already resolved host path. A link swapped in since then is an error."""
+    return _openat2(AT_FDCWD, path, flags, _NO_SYMLINKS)
+
+
+def open_beneath(folder: int, path: bytes, flags: int = os.O_PATH) -> int:
+    """Open a path below a folder without following any link."""
+    return _openat2(folder, path.lstrip(b"/") or b".", flags, _BENEATH | _NO_SYMLINKS)
+
+
+def open_in_root(root: int, path: bytes) -> int:
+    """Open a path, following links as a process whose root is `root` would."""
+    for _ in range(1000):
+        try:
+            return _openat2(root, path, os.O_PATH, _IN_ROOT | _NO_MAGICLINKS)
+        except BlockingIOError:  # a mount or rename anywhere on the host raced with a ".."
+            pass
+    raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN), os.fsdecode(path))
+
+
+def read_regular(path: bytes, limit: int) -> bytes:
+    """Read the start of a resolved host path. A FIFO or a device is an error, never a wait."""
+    with open(open_exact(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise OSError(errno.EINVAL, "Not a regular file", os.fsdecode(path))
+        return file.read(limit)
+
+
+def is_folder(fd: int) -> bool:
+    return stat.S_ISDIR(os.fstat(fd).st_mode)

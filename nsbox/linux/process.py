@@ -1,0 +1,108 @@
+"""Namespaces, privileges and the other attributes of a process."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+
+from nsbox.linux import kernelfs
+from nsbox.linux.calls import syscall, words
+
+NAMESPACES = {
+    "user": 0x10000000,
+    "pid": 0x20000000,
+    "mount": 0x00020000,
+    "network": 0x40000000,
+    "ipc": 0x08000000,
+    "uts": 0x04000000,
+    "cgroup": 0x02000000,
+}
+CAP_KILL = 1 << 5
+_SIGKILL, _SIGCHLD, _SIGSTOP = 9, 17, 19
+_CLONE_PIDFD = 0x1000
+_PR_SET_DUMPABLE, _PR_SET_NAME, _PR_CAPBSET_DROP, _PR_SET_SECUREBITS = 4, 15, 24, 28
+_PR_SET_NO_NEW_PRIVS = 38
+_SECBITS_NOROOT_LOCKED = 0b11
+_CAPABILITY_VERSION_3 = 0x20080522
+
+
+def clone(flags: int) -> tuple[int, int]:
+    """Fork into new namespaces: (pid, pidfd) in the parent, (0, -1) in the child.
+
+    Only for a process with one thread, as no fork handler runs. Not clone3, which containers block.
+    """
+    pidfd = ctypes.c_int(-1)
+    pid = syscall("clone", flags | _CLONE_PIDFD | _SIGCHLD, 0, ctypes.byref(pidfd))
+    return pid, pidfd.value if pid else -1
+
+
+def unshare(flags: int) -> None:
+    syscall("unshare", flags)
+
+
+def write_id_maps(pid: int, uids: tuple[int, int], gids: tuple[int, int]) -> None:
+    """Map one user and one group, each given as (inside, outside)."""
+    kernelfs.write(f"/proc/{pid}/setgroups", "deny")
+    kernelfs.write(f"/proc/{pid}/uid_map", f"{uids[0]} {uids[1]} 1")
+    kernelfs.write(f"/proc/{pid}/gid_map", f"{gids[0]} {gids[1]} 1")
+
+
+def set_undumpable() -> None:
+    syscall("prctl", _PR_SET_DUMPABLE, 0)
+
+
+def set_no_new_privs() -> None:
+    syscall("prctl", _PR_SET_NO_NEW_PRIVS, 1)
+
+
+def empty_bounding_set() -> None:
+    """Make sure that no exec grants a capability, not even to user 0."""
+    syscall("prctl", _PR_SET_SECUREBITS, _SECBITS_NOROOT_LOCKED)
+    for capability in range(64):
+        try:
+            syscall("prctl", _PR_CAPBSET_DROP, capability)
+        except OSError as error:
+            if error.errno == errno.EINVAL and capability:  # past the last one this kernel has
+                return
+            raise
+
+
+def keep_capabilities(mask: int) -> None:
+    """Drop all others. Emptying the inheritable set empties the ambient one too."""
+    syscall("capset", words(_CAPABILITY_VERSION_3), words(mask | mask << 32, 0, 0))
+
+
+def load_seccomp(program: bytes) -> None:
+    address = ctypes.cast(ctypes.c_char_p(program), ctypes.c_void_p).value or 0
+    syscall("seccomp", 1, 0, words(len(program) // 8, address))
+
+
+def close_on_exec(first: int) -> None:
+    syscall("close_range", first, 0xFFFFFFFF, 4)
+
+
+def reset_signals() -> None:
+    """Default actions for all, with the two that glibc keeps from sigaction and spawn ignores."""
+    for number in set(range(1, 65)) - {_SIGKILL, _SIGSTOP}:
+        syscall("rt_sigaction", number, bytes(32), 0, 8)
+
+
+def signalfd(number: int) -> int:
+    return syscall("signalfd4", -1, words(1 << (number - 1)), 8, os.O_CLOEXEC)
+
+
+def string_array(items: list[bytes]) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * (len(items) + 1))(*items, None)
+
+
+def retitle(title: bytes) -> None:
+    """Replace the name, command line and environment that /proc shows for this process."""
+    syscall("prctl", _PR_SET_NAME, title)
+    fields = kernelfs.read("/proc/self/stat").rpartition(")")[2].split()
+    arg_start, arg_end, env_start, env_end = map(int, fields[45:49])
+    ctypes.memset(env_start, 0, env_end - env_start)
+    ctypes.memset(arg_start, 0, arg_end - arg_start)
+    ctypes.memmove(arg_start, title, min(len(title), arg_end - arg_start - 1))
+    # With a last byte that is not NUL, the kernel shows the command line up to its first NUL.
+    ctypes.memset(arg_end - 1, 1, 1)

@@ -1,0 +1,116 @@
+"""The sandbox's root as a value: a read-only base, with nsbox's own entries laid over it.
+
+The root itself is a tmpfs into which the base's entries are bound. Where an entry needs a place
+that the base lacks, that folder is rebuilt from its children, so the base never changes.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from nsbox.linux.mounts import NODEV, NOSUID, RDONLY
+from nsbox.plan import paths
+
+if TYPE_CHECKING:
+    from nsbox.wire import Op, Opener
+
+READ_ONLY = RDONLY | NOSUID | NODEV
+_MOUNTS = "bind", "tmpfs", "proc", "devpts"
+
+
+class Tree:
+    def __init__(self, rootfs: str | None) -> None:
+        self.rootfs = rootfs
+        self._base: dict[str, str] = {}  # sandbox path: host path
+        self._own: dict[str, list[Op]] = {}  # sandbox path: its operation, and any that follow it
+        for name in os.listdir(rootfs) if rootfs else ():
+            if name not in ("dev", "sys"):
+                self._base[f"/{name}"] = os.path.join(rootfs or "", name)
+
+    def include(self, path: str, source: str) -> None:
+        """Add an entry to the base."""
+        self._base[path] = source
+
+    def add(self, kind: str, path: str, *arguments: object) -> str:
+        """Add or replace an entry. Returns its path, with the links above it resolved."""
+        parent, name = os.path.split(path)
+        path = os.path.join(self.resolve(parent), name)
+        self._own[path] = [(kind, os.fsencode(path), *arguments)]
+        return path
+
+    def bind(self, path: str, source: str, flags: int, opener: Opener = "init") -> str:
+        return self.add("bind", path, os.fsencode(source), flags, opener)
+
+    def follow_with(self, mount: str, kind: str, path: str) -> None:
+        """Act on `path` right after `mount` is in place, before anything can cover it."""
+        self._own[mount].append((kind, os.fsencode(path)))
+
+    def resolve(self, path: str) -> str:
+        return paths.trace(path, self._read_link).real
+
+    def mount_over(self, path: str) -> str | None:
+        """The deepest of nsbox's own mounts that is at or above `path`."""
+        while path:
+            if path in self._own and self._own[path][0][0] in _MOUNTS:
+                return path
+            path = path.rpartition("/")[0]
+        return None
+
+    def is_free(self, path: str) -> bool:
+        """Whether `path` can be created without covering, or lying inside, anything shown."""
+        mount = self.mount_over(path)
+        if mount is not None and self._own[mount][0][0] != "tmpfs":
+            return False
+        shown = self.in_base(path)
+        taken = any(paths.within(other, path) for other in (*self._own, *self._base))
+        return not taken and not (shown and os.path.lexists(shown))
+
+    def in_base(self, path: str) -> str | None:
+        """The host path that the base would show at `path`."""
+        top = path
+        while top and top not in self._base:
+            top = top.rpartition("/")[0]
+        return self._base[top] + path[len(top) :] if top and not self.mount_over(path) else None
+
+    def _read_link(self, path: str) -> str | None:
+        if path in self._own:
+            kind, _, *arguments = self._own[path][0]
+            return os.fsdecode(arguments[0]) if kind == "link" else None
+        shown = self.in_base(path)
+        return paths.host_link(shown) if shown else None
+
+    def operations(self) -> list[Op]:
+        entries = dict(self._own)
+        below: dict[str, list[str]] = {}
+        for path in self._own:
+            parent = path.rpartition("/")[0]
+            if not self.mount_over(parent):
+                while parent:
+                    below.setdefault(parent, []).append(path)
+                    parent = parent.rpartition("/")[0]
+        for path, source in self._base.items():
+            entries |= {place: [op] for place, op in self._place(path, source, below)}
+        return [op for path in sorted(entries) for op in entries[path]]  # parents first
+
+    def _place(
+        self, path: str, source: str, below: dict[str, list[str]]
+    ) -> Iterator[tuple[str, Op]]:
+        if path in self._own or self.mount_over(path):
+            return
+        if (target := paths.host_link(source)) is not None:
+            yield path, ("link", os.fsencode(path), os.fsencode(target))
+        elif all(self._fits(own, source + own[len(path) :]) for own in below.get(path, ())):
+            opener = "plain" if self.rootfs else "init"
+            yield path, ("bind", os.fsencode(path), os.fsencode(source), READ_ONLY, opener)
+        elif os.path.isdir(source):
+            for name in os.listdir(source):
+                yield from self._place(f"{path}/{name}", f"{source}/{name}", below)
+
+    def _fits(self, path: str, shown: str) -> bool:
+        """Whether the base has a mount point for this entry."""
+        kind, _, *arguments = self._own[path][0]
+        if kind not in _MOUNTS or os.path.islink(shown) or not os.path.exists(shown):
+            return False
+        return os.path.isdir(shown) == (kind != "bind" or os.path.isdir(arguments[0]))

@@ -1,0 +1,1 @@
+"""Settings. `model` declares each one once, `values` reads them, `layers` merges their sources."""

@@ -1,0 +1,86 @@
+"""What all runs share: the launcher, the place for cgroups, and the sandbox user's identity."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+from nsbox.cgroups import layout as cgroup_layout
+from nsbox.cgroups.group import sweep
+from nsbox.channel import Channel
+from nsbox.errors import SetupError
+from nsbox.helper import Helper
+from nsbox.supervisor.identity import Identity
+
+
+class Host:
+    def __init__(self, cgroup_parent: str | None) -> None:
+        self.identity = Identity()
+        self._cgroup_parent = cgroup_parent
+        self._start_launcher()
+
+    def clone(self, flags: int, uid: int, gid: int, init_end: Channel) -> None:
+        """Have the launcher start an init that talks over `init_end`."""
+        request = flags, (uid, self.identity.uid), (gid, self.identity.gid)
+        try:
+            self._launcher.channel.send(request, [init_end.fileno()])
+        except ConnectionError:
+            self.close()
+            self._start_launcher()
+            self._launcher.channel.send(request, [init_end.fileno()])
+
+    def close(self) -> None:
+        self._launcher.stop()
+        self._launcher.close()
+
+    def _start_launcher(self) -> None:
+        self.layout = cgroup_layout.discover(self._cgroup_parent)
+        wants_scope = self._cgroup_parent is None and not self.layout.complete
+        if not (wants_scope and self._start_in_scope()):
+            self._launcher = _launcher()
+        sweep([home.path for home in self.layout.homes])
+
+    def _start_in_scope(self) -> bool:
+        """Ask systemd for a delegated scope, which it removes once the launcher has gone."""
+        unified = os.path.exists("/sys/fs/cgroup/cgroup.controllers")
+        if not (unified and cgroup_layout.systemd_is_running()):
+            return False
+        runtime = os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.geteuid()}"
+        wrapper = ["/usr/bin/env", f"XDG_RUNTIME_DIR={runtime}"]
+        wrapper += ["PATH=/usr/bin:/bin:/run/current-system/sw/bin", "systemd-run"]
+        wrapper += ["--system" if self.identity.is_root else "--user"]
+        wrapper += ["--scope", "--quiet", "--collect", "--no-ask-password"]
+        wrapper += [f"--unit=nsbox-{os.urandom(8).hex()}", "--description=nsbox sandboxes"]
+        wrapper += ["--property=Delegate=yes"]
+        # From systemd 253 on, a scope is stopped as a whole when one sandbox runs out of memory.
+        for policy in ["--property=OOMPolicy=continue"], []:
+            try:
+                self._launcher = _launcher([*wrapper, *policy, "--"])
+                break
+            except SetupError as error:
+                refusal = str(error.__cause__)
+        else:
+            problems = self.layout.problems
+            for name in problems:
+                problems[name] += f", and systemd gave no scope ({refusal})"
+            return False
+        try:
+            self.layout = cgroup_layout.adopt(self._launcher.pid)
+        except (OSError, SetupError):
+            self.close()
+            return False
+        for name in self.layout.problems:
+            self.layout.problems[name] = f"systemd does not delegate {name} to this user"
+        return True
+
+
+def _launcher(wrapper: Sequence[str] = ()) -> Helper:
+    helper = Helper("launcher", {}, wrapper)
+    with suppress(EOFError):
+        helper.channel.receive()
+        return helper
+    helper.stop()
+    cause = helper.last_words()
+    helper.close()
+    raise SetupError(f"cannot start the launcher: {cause}") from SetupError(cause)

@@ -1,0 +1,59 @@
+"""Explaining a failed step of the set-up: the step, the cause and the remedy."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from nsbox.linux.kernelfs import read_optional
+
+_REFUSED = errno.EPERM, errno.EACCES
+# Ubuntu lets the namespace be made, and then refuses whichever of these comes first.
+_FIRST_PRIVILEGED_STEPS = (
+    "create the namespaces",
+    "map the sandbox user",
+    "make the mounts private",
+    "create the root",
+)
+_CONTAINER = (
+    "in a container, run it with --privileged, or with --security-opt seccomp=unconfined, "
+    "apparmor=unconfined and systempaths=unconfined"
+)
+CGROUP = (
+    "run nsbox as root or in a systemd login session, "
+    "or name a delegated cgroup with --cgroup-parent"
+)
+
+
+def explain(step: str, subject: str, code: int, cause: str) -> str:
+    if code == errno.ELOOP:
+        cause = "a symbolic link is in the way"
+    message = f"cannot {step} {subject}".rstrip() + f": {cause}"
+    remedy = _remedy(step, code)
+    return f"{message}; {remedy}" if remedy else message
+
+
+def _sysctl(name: str) -> str | None:
+    return read_optional("/proc/sys/" + name.replace(".", "/"))
+
+
+def _remedy(step: str, code: int) -> str | None:
+    if step in _FIRST_PRIVILEGED_STEPS and code in _REFUSED:
+        if os.geteuid() and _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
+            return (
+                "AppArmor restricts user namespaces on this host; run nsbox with sudo, give its "
+                "Python an AppArmor profile that allows userns, or run: "
+                "sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0"
+            )
+        if os.geteuid() and _sysctl("kernel.unprivileged_userns_clone") == "0":
+            return "run: sudo sysctl kernel.unprivileged_userns_clone=1"
+        return f"a seccomp filter, a security module or a chroot forbids it; {_CONTAINER}"
+    if step == "create the namespaces" and code == errno.ENOSPC:
+        return "raise the sysctl user.max_user_namespaces, or another of user.max_*_namespaces"
+    if step == "mount a fresh" and code in _REFUSED:
+        return f"the kernel refuses one while parts of the outer /proc are covered; {_CONTAINER}"
+    if step == "join the cgroup" and code in (*_REFUSED, errno.ENOENT):
+        return "start nsbox from inside the delegated subtree that --cgroup-parent names"
+    if code == errno.ENOSYS:
+        return "nsbox needs Linux 5.15 or later, with no outer filter on the new mount calls"
+    return None
