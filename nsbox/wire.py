@@ -6,7 +6,7 @@ Paths and arguments are bytes, so that no process depends on another's locale.
 from typing import Any, Literal, TypeAlias, TypedDict
 
 # One step in building the root: (kind, path in the sandbox, *arguments).
-#   ("folder", path)                    ("file", path, content)      ("link", path, target)
+#   ("file", path, content)             ("link", path, target)
 #   ("tmpfs", path, flags, options)     ("proc", path)               ("devpts", path)
 #   ("bind", path, source, flags, opener)
 #   ("pin", path)        cannot be renamed or removed

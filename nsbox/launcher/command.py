@@ -53,7 +53,10 @@ def _confine_and_exec(
     cgroups: list[int],
     secret: int,
 ) -> None:
-    """The confinement sequence. Each step needs the privileges that a later one removes."""
+    """The confinement sequence. Each step needs the privileges that a later one removes.
+
+    The empty bounding set and no_new_privs are inherited from init.
+    """
     argv = process.string_array(job["command"]["argv"])
     env = process.string_array(job["command"]["env"])
     filters = [_with_secret(code, secret) for code in job["command"]["filters"]]
@@ -69,9 +72,6 @@ def _confine_and_exec(
         process.close_on_exec(3)
     os.umask(job["command"]["umask"])
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    with step("empty the capability bounding set"):
-        process.empty_bounding_set()
-        process.set_no_new_privs()
     # As late as it can be, so that the cgroup's figures describe the command.
     with step("join the cgroup"):
         for fd in cgroups:

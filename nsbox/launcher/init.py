@@ -17,7 +17,7 @@ from nsbox.channel import Channel, close_all
 from nsbox.launcher import command, lookup, root
 from nsbox.launcher.signals import signal
 from nsbox.launcher.steps import StepError, step
-from nsbox.linux import process
+from nsbox.linux import mounts, process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,6 +37,16 @@ def main(control: Channel) -> None:
 
 
 def _run(control: Channel) -> None:
+    # What is the same for every job is done while this one's is on its way.
+    with step("make the mounts private"):
+        mounts.make_all_private()
+    with step("bring up the loopback interface"):
+        probe = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+        fcntl.ioctl(probe, _SIOCSIFFLAGS, _LOOPBACK_UP)
+        probe.close()
+    with step("empty the capability bounding set"):
+        process.empty_bounding_set()
+        process.set_no_new_privs()
     job, pipes, cgroups, trees = _receive_job(control)
 
     process.set_undumpable()
@@ -49,10 +59,6 @@ def _run(control: Channel) -> None:
     scratch = root.enter(job["root"], sources)
     with step("set the host name"):
         _socket.sethostname(job["hostname"])
-    with step("bring up the loopback interface"):
-        probe = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
-        fcntl.ioctl(probe, _SIOCSIFFLAGS, _LOOPBACK_UP)
-        probe.close()
     with step("enter the working directory", job["command"]["cwd"]):
         os.chdir(job["command"]["cwd"])
     os.setsid()

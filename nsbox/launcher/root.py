@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
 def open_sources(ops: list[Op], trees: list[int]) -> list[int]:
     """A detached mount for each bind, in order. `trees` are those that the supervisor opened."""
-    with step("make the mounts private"):
-        mounts.make_all_private()
     given = iter(trees)
     sources = []
     for op in ops:
@@ -40,12 +38,12 @@ def enter(ops: list[Op], sources: list[int]) -> dict[bytes, int]:
             getattr(builder, kind)(path, *arguments)
     with step("pivot into the root"):
         mounts.restrict(builder.root, RDONLY, recursive=False)
-        builder.close()
         mounts.pivot_into(builder.root)
-        os.close(builder.root)
+        builder.close()
     return builder.scratch
 
 
+_NOT_OURS = "It does not exist, and nsbox creates nothing in your folders"
 _STEPS = {
     "bind": "mount",
     "tmpfs": "mount",
@@ -58,61 +56,60 @@ _STEPS = {
 
 
 class _Builder:
-    """One method for each kind of operation."""
+    """One method for each kind of operation. Parents come before their children."""
 
     def __init__(self, sources: list[int]) -> None:
-        self.sources = iter(sources)
+        self._sources = iter(sources)
         self.scratch: dict[bytes, int] = {}
         # The stage holds the root and the empty things that masks are made of. It covers the
         # old /proc, which is sure to exist, and leaves with the old root.
-        self.stage = mounts.new_filesystem(b"tmpfs", NOSUID | NODEV, {b"mode": b"755"})
-        _attach(self.stage, open_exact(b"/proc"))
-        os.mkdir("root", 0o755, dir_fd=self.stage)
-        os.mkdir("folder", 0o555, dir_fd=self.stage)
-        os.mknod("file", 0o444, dir_fd=self.stage)
-        target = open_beneath(self.stage, b"root")
-        self.root = mounts.clone_tree(target)
-        _attach(self.root, target)
-        self.own_devices = {os.fstat(self.root).st_dev}
+        self._stage = mounts.new_filesystem(b"tmpfs", NOSUID | NODEV, {b"mode": b"755"})
+        old_proc = open_exact(b"/proc")
+        mounts.attach(self._stage, old_proc)
+        os.close(old_proc)
+        os.mkdir("root", 0o755, dir_fd=self._stage)
+        os.mkdir("folder", 0o555, dir_fd=self._stage)
+        os.mknod("file", 0o444, dir_fd=self._stage)
+        self.root = mounts.clone_tree(self._stage, b"root")
+        mounts.attach(self.root, self._stage, b"root")
+        # The folders that this sandbox made. Nothing is ever created in any other.
+        self._own = {b"": self.root}
+        self._foreign: set[bytes] = set()
 
     def close(self) -> None:
-        os.close(self.stage)
-
-    def folder(self, path: bytes) -> None:
-        os.close(self._mount_point(path, True))
+        for fd in {self._stage, *self._own.values()} - set(self.scratch.values()):
+            os.close(fd)
 
     def file(self, path: bytes, content: bytes) -> None:
-        parent, name = self._parent(path)
+        parent, name = self._own_parent(path)
         fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=parent)
         os.write(fd, content)
         os.close(fd)
-        os.close(parent)
 
     def link(self, path: bytes, target: bytes) -> None:
-        parent, name = self._parent(path)
+        parent, name = self._own_parent(path)
         os.symlink(target, name, dir_fd=parent)
-        os.close(parent)
 
     def bind(self, path: bytes, *_: object) -> None:
-        self._place(next(self.sources), path)
-
-    def tmpfs(self, path: bytes, flags: int, options: dict[bytes, bytes]) -> None:
-        tree = self.scratch[path] = mounts.new_filesystem(b"tmpfs", flags, options)
-        self.own_devices.add(os.fstat(tree).st_dev)
-        _attach(tree, self._mount_point(path, True))
+        self._mount_foreign(next(self._sources), path)
 
     def proc(self, path: bytes) -> None:
-        self._place(mounts.new_filesystem(b"proc", NOSUID | NODEV | NOEXEC, {}), path)
+        self._mount_foreign(mounts.new_filesystem(b"proc", NOSUID | NODEV | NOEXEC, {}), path)
 
     def devpts(self, path: bytes) -> None:
         # Terminals come out of one pool for the whole host.
         options = {b"ptmxmode": b"666", b"mode": b"620", b"max": b"256"}
-        self._place(mounts.new_filesystem(b"devpts", NOSUID | NOEXEC, options), path)
+        self._mount_foreign(mounts.new_filesystem(b"devpts", NOSUID | NOEXEC, options), path)
+
+    def tmpfs(self, path: bytes, flags: int, options: dict[bytes, bytes]) -> None:
+        tree = mounts.new_filesystem(b"tmpfs", flags, options)
+        self._mount(tree, path)
+        self._own[path] = self.scratch[path] = tree
 
     def pin(self, path: bytes, flags: int = 0) -> None:
         """A mount point cannot be renamed or removed, so bind the path onto itself."""
         target = open_beneath(self.root, path, os.O_PATH | os.O_NOFOLLOW)
-        self._cover(target, target, flags)
+        _cover(target, mounts.clone_tree(target), flags)
 
     def freeze(self, path: bytes) -> None:
         self.pin(path, RDONLY)
@@ -124,48 +121,51 @@ class _Builder:
             return
         if os.path.samestat(os.fstat(target), os.fstat(self.root)):
             raise OSError(errno.EINVAL, "It is the root")
-        empty = open_beneath(self.stage, b"folder" if is_folder(target) else b"file")
-        self._cover(empty, target, RDONLY | NOEXEC)
-        os.close(empty)
+        empty = mounts.clone_tree(self._stage, b"folder" if is_folder(target) else b"file")
+        _cover(target, empty, RDONLY | NOEXEC)
 
-    def _cover(self, source: int, target: int, flags: int) -> None:
-        tree = mounts.clone_tree(source)
-        mounts.restrict(tree, flags)
-        _attach(tree, target)
+    def _mount_foreign(self, tree: int, path: bytes) -> None:
+        self._mount(tree, path)
+        self._foreign.add(path)
         os.close(tree)
 
-    def _place(self, tree: int, path: bytes) -> None:
-        folder = is_folder(tree)
-        target = self._mount_point(path, folder)
-        if is_folder(target) != folder:
-            raise OSError(errno.ENOTDIR, "A file and a folder cannot be mounted on each other")
-        _attach(tree, target)
-        os.close(tree)
-
-    def _mount_point(self, path: bytes, folder: bool) -> int:
-        try:
-            return open_beneath(self.root, path)
-        except FileNotFoundError:
-            parent, name = self._parent(path)
-        if folder:
-            os.mkdir(name, 0o755, dir_fd=parent)
-        else:
-            os.mknod(name, 0o644, dir_fd=parent)
-        target = open_beneath(parent, name)
-        os.close(parent)
-        return target
-
-    def _parent(self, path: bytes) -> tuple[int, bytes]:
-        """The folder in which to create `path`, which must be on a tmpfs of this sandbox."""
+    def _mount(self, tree: int, path: bytes) -> None:
         above, _, name = path.rpartition(b"/")
-        parent = self._mount_point(above, True)
-        if os.fstat(parent).st_dev not in self.own_devices:
-            raise OSError(
-                errno.ENOENT, "It does not exist, and nsbox creates nothing in your folders"
-            )
+        if (parent := self._own_folder(above)) is not None:
+            if is_folder(tree):
+                os.mkdir(name, 0o755, dir_fd=parent)
+            else:
+                os.mknod(name, 0o644, dir_fd=parent)
+            mounts.attach(tree, parent, name)
+            return
+        try:
+            target = open_beneath(self.root, path)
+        except FileNotFoundError:
+            raise OSError(errno.ENOENT, _NOT_OURS) from None
+        if is_folder(target) != is_folder(tree):
+            raise OSError(errno.ENOTDIR, "A file and a folder cannot be mounted on each other")
+        mounts.attach(tree, target)
+        os.close(target)
+
+    def _own_folder(self, path: bytes) -> int | None:
+        """Make the folder, unless it is within a mount of someone else's files."""
+        if path not in self._own:
+            above, _, name = path.rpartition(b"/")
+            if path in self._foreign or (parent := self._own_folder(above)) is None:
+                return None
+            os.mkdir(name, 0o755, dir_fd=parent)
+            self._own[path] = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+        return self._own[path]
+
+    def _own_parent(self, path: bytes) -> tuple[int, bytes]:
+        above, _, name = path.rpartition(b"/")
+        if (parent := self._own_folder(above)) is None:
+            raise OSError(errno.ENOENT, _NOT_OURS)
         return parent, name
 
 
-def _attach(tree: int, target: int) -> None:
+def _cover(target: int, tree: int, flags: int) -> None:
+    mounts.restrict(tree, flags)
     mounts.attach(tree, target)
+    os.close(tree)
     os.close(target)

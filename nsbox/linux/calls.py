@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
+import struct
 import sys
 
 # Calls from 424 on have one number on every architecture.
@@ -73,4 +74,4 @@ def syscall(name: str, *args: object, path: bytes | None = None) -> int:
 
 def words(*values: int) -> bytes:
     """A C struct of 64-bit fields."""
-    return b"".join([value.to_bytes(8, sys.byteorder) for value in values])
+    return struct.pack(f"{len(values)}Q", *values)

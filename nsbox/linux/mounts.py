@@ -10,17 +10,17 @@ from nsbox.linux.paths import AT_FDCWD, open_exact
 RDONLY, NOSUID, NODEV, NOEXEC = 1, 2, 4, 8
 _IDMAP = 0x100000
 _PRIVATE = 1 << 18
-_AT_EMPTY_PATH, _AT_RECURSIVE = 0x1000, 0x8000
+_AT_NOFOLLOW, _AT_EMPTY_PATH, _AT_RECURSIVE = 0x100, 0x1000, 0x8000
 _OPEN_TREE_CLONE = 1
 _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 1, 6
 _MOVE_FROM_FD, _MOVE_TO_FD = 0x04, 0x40
 _MNT_DETACH = 2
 
 
-def clone_tree(fd: int) -> int:
-    """A detached bind of `fd` and of every mount below it."""
-    flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH | _AT_RECURSIVE
-    return syscall("open_tree", fd, b"", flags)
+def clone_tree(fd: int, name: bytes = b"") -> int:
+    """A detached bind of `fd`, or of its entry `name`, and of every mount below it."""
+    flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH | _AT_RECURSIVE | _AT_NOFOLLOW
+    return syscall("open_tree", fd, name, flags)
 
 
 def clone_path(path: bytes) -> int:
@@ -57,8 +57,9 @@ def new_filesystem(kind: bytes, flags: int, options: dict[bytes, bytes]) -> int:
         os.close(context)
 
 
-def attach(tree: int, target: int) -> None:
-    syscall("move_mount", tree, b"", target, b"", _MOVE_FROM_FD | _MOVE_TO_FD)
+def attach(tree: int, target: int, name: bytes = b"") -> None:
+    """Mount on `target`, or on its entry `name`, which is not followed if it is a link."""
+    syscall("move_mount", tree, b"", target, name, _MOVE_FROM_FD | _MOVE_TO_FD)
 
 
 def make_all_private() -> None:

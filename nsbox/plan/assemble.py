@@ -13,7 +13,6 @@ from nsbox.linux import calls, kernelfs
 from nsbox.linux.process import NAMESPACES
 from nsbox.plan import python, system
 from nsbox.plan.shares import WORKSPACE, Shares
-from nsbox.plan.tree import Tree
 from nsbox.policy import values
 from nsbox.policy.layers import Effective
 from nsbox.policy.model import Policy
@@ -69,8 +68,8 @@ def _prepare(argv: list[bytes], effective: Effective, protected: Sequence[str]) 
     uid, gid, hostname = 1000, 1000, "sandbox"
 
     shares = Shares(policy.filesystem)
-    tree = Tree(shares.rootfs)
-    system.furnish(tree, policy.filesystem.tmpfs, threads, uid=uid, gid=gid, hostname=hostname)
+    scratch = policy.filesystem.tmpfs
+    tree = system.new_tree(shares.rootfs, scratch, threads, uid=uid, gid=gid, hostname=hostname)
     shares.place(tree)
     env = {"PATH": ":".join(_PATH), "HOME": _HOME, "USER": "sandbox", "LOGNAME": "sandbox"}
     env |= {"LANG": "C.UTF-8", **dict.fromkeys(_THREAD_COUNTS if threads else (), str(threads))}

@@ -32,8 +32,33 @@ _CPUS = "/sys/devices/system/cpu"
 _MODES = {"/home/sandbox": b"700", "/run": b"755"}
 
 
-def furnish(tree: Tree, scratch: dict[str, Tmpfs], threads: int | None, **names: object) -> None:
+def new_tree(
+    rootfs: str | None, scratch: dict[str, Tmpfs], threads: int | None, **names: object
+) -> Tree:
     """`names` fill the blanks in the files of rootfs/etc."""
+    if rootfs:
+        return _furnished(Tree(rootfs), scratch, threads, names)
+    etc_changed = os.stat("/etc").st_mtime_ns  # as it does when a package comes or goes
+    return _on_host_usr(etc_changed, tuple(scratch.items()), threads, tuple(names.items())).copy()
+
+
+@lru_cache(maxsize=16)
+def _on_host_usr(
+    etc_changed: int,
+    scratch: tuple[tuple[str, Tmpfs], ...],
+    threads: int | None,
+    names: tuple[tuple[str, object], ...],
+) -> Tree:
+    tree = Tree(None)
+    tree.add("link", "/var/run", b"/run")
+    for path, source in _host_entries().items():
+        tree.include(path, source)
+    return _furnished(tree, dict(scratch), threads, dict(names))
+
+
+def _furnished(
+    tree: Tree, scratch: dict[str, Tmpfs], threads: int | None, names: dict[str, object]
+) -> Tree:
     tree.follow_with(tree.add("proc", "/proc"), "freeze", "/proc/sys")
     for name in _DEVICES:
         if os.path.exists(f"/dev/{name}"):
@@ -49,10 +74,7 @@ def furnish(tree: Tree, scratch: dict[str, Tmpfs], threads: int | None, **names:
     # glibc counts the online CPUs here, and with it Python's os.cpu_count and its process pools.
     for name, cpus in (_cpu_lists() | ({"online": f"0-{threads - 1}"} if threads else {})).items():
         tree.add("file", f"{_CPUS}/{name}", f"{cpus}\n".encode())
-    if tree.rootfs is None:
-        tree.add("link", "/var/run", b"/run")
-        for path, source in _host_entries(os.stat("/etc").st_mtime_ns).items():
-            tree.include(path, source)
+    return tree
 
 
 @cache
@@ -73,9 +95,8 @@ def _cpu_lists() -> dict[str, str]:
     return {name: kernelfs.read_optional(f"{_CPUS}/{name}") or everything for name in names}
 
 
-@lru_cache(maxsize=1)
-def _host_entries(etc_changed: int) -> dict[str, str]:
-    """The base of the default root. Installing or removing a package changes /etc, and so this."""
+def _host_entries() -> dict[str, str]:
+    """The base of the default root."""
     found = {path: path for path in _PROGRAMS if os.path.exists(path)}
     for pattern in kernelfs.read(folders.shipped("rootfs", "host-etc.txt")).splitlines():
         if pattern and not pattern.startswith("#"):

@@ -29,14 +29,20 @@ class Tree:
             if name not in ("dev", "sys"):
                 self._base[f"/{name}"] = os.path.join(rootfs or "", name)
 
+    def copy(self) -> Tree:
+        twin = Tree(None)
+        twin.rootfs, twin._base = self.rootfs, dict(self._base)
+        twin._own = {path: list(ops) for path, ops in self._own.items()}
+        return twin
+
     def include(self, path: str, source: str) -> None:
         """Add an entry to the base."""
         self._base[path] = source
 
     def add(self, kind: str, path: str, *arguments: object) -> str:
         """Add or replace an entry. Returns its path, with the links above it resolved."""
-        parent, name = os.path.split(path)
-        path = os.path.join(self.resolve(parent), name)
+        parent, _, name = path.rpartition("/")
+        path = f"{self.resolve(parent or '/').rstrip('/')}/{name}"
         self._own[path] = [(kind, os.fsencode(path), *arguments)]
         return path
 
@@ -58,10 +64,12 @@ class Tree:
             path = path.rpartition("/")[0]
         return None
 
+    def _kind(self, path: str | None) -> str | None:
+        return self._own[path][0][0] if path in self._own else None
+
     def is_free(self, path: str) -> bool:
         """Whether `path` can be created without covering, or lying inside, anything shown."""
-        mount = self.mount_over(path)
-        if mount is not None and self._own[mount][0][0] != "tmpfs":
+        if self._kind(self.mount_over(path)) not in (None, "tmpfs"):
             return False
         shown = self.in_base(path)
         taken = any(paths.within(other, path) for other in (*self._own, *self._base))
@@ -82,7 +90,12 @@ class Tree:
         return paths.host_link(shown) if shown else None
 
     def operations(self) -> list[Op]:
-        entries = dict(self._own)
+        # A file or link of nsbox's gives way to a folder of the user's that is mounted above it.
+        entries = {
+            path: ops
+            for path, ops in self._own.items()
+            if ops[0][0] in _MOUNTS or self._kind(self.mount_over(path)) != "bind"
+        }
         below: dict[str, list[str]] = {}
         for path in self._own:
             parent = path.rpartition("/")[0]
