@@ -1,0 +1,80 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from support import need, need_program
+
+import nsbox
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--guest", action="store_true", help="this is the throwaway QEMU guest")
+
+
+def pytest_configure(config):
+    if config.option.guest and not os.path.isdir("/.guest"):
+        raise pytest.UsageError("--guest is only for a machine that tools/run-guest started")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out the tests that belong to another stage of tools/test."""
+    applies = {"guest": config.option.guest, "root": os.geteuid() == 0}
+    applies["rootless"] = not applies["root"]
+    other = [i for i in items if any(not applies.get(m.name, True) for m in i.iter_markers())]
+    config.hook.pytest_deselected(items=other)
+    items[:] = [item for item in items if item not in other]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_folders(tmp_path_factory):
+    """Neither read nor touch the folders of the person who runs the tests."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home))
+        for name in "NSBOX_STATE_DIR", "XDG_STATE_HOME", "XDG_CONFIG_HOME":
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def _limits_in_force():
+    return nsbox.run(["true"]).enforced["limits"]
+
+
+@pytest.fixture(autouse=True)
+def _cgroups(request):
+    if request.node.get_closest_marker("cgroups"):
+        limits = request.getfixturevalue("_limits_in_force")
+        names = "memory", "cpus", "pids"
+        need(all(limits[n]["by"].startswith("cgroup") for n in names), "no cgroup is delegated")
+
+
+@pytest.fixture(scope="session")
+def probe(tmp_path_factory):
+    """tests/probe.c, linked statically. Pass `read_only=[probe]` to show it to a sandbox."""
+    need_program("gcc")
+    path = tmp_path_factory.mktemp("probe") / "probe"
+    source = Path(__file__).with_name("probe.c")
+    subprocess.run(["gcc", "-static", "-pthread", "-o", path, source], check=True)
+    return path
+
+
+@pytest.fixture
+def run_probe(probe):
+    def run(*arguments, **settings):
+        shown = [(probe, "/probe"), *settings.pop("read_only", [])]
+        return nsbox.run(["/probe", *map(str, arguments)], read_only=shown, text=True, **settings)
+
+    return run
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    path = tmp_path / "workspace"
+    path.mkdir()
+    return path

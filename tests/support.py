@@ -1,0 +1,125 @@
+"""What the tests share, apart from fixtures."""
+
+import glob
+import os
+import random
+import shutil
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import nsbox
+from nsbox import client, plan, verdict
+from nsbox.cgroups import layout
+from nsbox.policy import layers
+
+NSBOX = [sys.executable, "-m", "nsbox"]
+IS_ROOT = os.geteuid() == 0
+PATIENCE = 120  # seconds until a wait counts as a hang; no test measures speed
+MIB = 1 << 20
+
+
+def need(condition, reason):
+    if not condition:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def need_program(name):
+    need(shutil.which(name, path="/usr/local/bin:/usr/bin:/usr/sbin"), f"{name} is not installed")
+
+
+def sh(code, **settings):
+    """Run shell code in a sandbox."""
+    return nsbox.run(code, text=True, **settings)
+
+
+def output(command, **settings):
+    """What a command that must succeed prints in a sandbox."""
+    result = nsbox.run(command, text=True, **settings)
+    assert result.ok, result
+    return result.stdout.strip()
+
+
+def outside(command, **options):
+    """What a command that must succeed prints without a sandbox."""
+    command = command if isinstance(command, str) else [str(word) for word in command]
+    options = {"shell": isinstance(command, str), "timeout": PATIENCE, **options}
+    return subprocess.check_output(command, text=True, **options).strip()
+
+
+def cli(*arguments, before=(), **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+    if "input" not in options:
+        options.setdefault("stdin", subprocess.DEVNULL)
+    return subprocess.run([*before, *NSBOX, *map(str, arguments)], timeout=PATIENCE, **options)
+
+
+def refusal(*arguments, **options):
+    """The one line with which the command line refuses."""
+    done = cli(*arguments, **options)
+    assert (done.returncode, done.stdout) == (125, ""), done
+    assert done.stderr.startswith("nsbox: ")
+    assert done.stderr.count("\n") == 1, done.stderr
+    return done.stderr.strip()
+
+
+def after_mounting(code):
+    """A command prefix that first runs `code` in a private mount namespace."""
+    user = [] if IS_ROOT else ["--map-root-user"]
+    return ["unshare", "--mount", *user, "sh", "-ec", f'{code}\nexec "$@"', "sh"]
+
+
+def weakened(command, change, **settings):
+    """Run with a plan that `change` has taken a protection out of, to show what a probe finds."""
+    prepared = plan.prepare(plan.arguments(command), layers.resolve(settings))
+    change(prepared.plan)
+    stdio = {"streams": ["buffer"] * 3, "input": b"", "terminal": None}
+    with client.Connection(prepared.plan, stdio, None) as connection:
+        connection.receive()
+        return verdict.judge(prepared, connection.receive()[1])
+
+
+def without_filters(plan):
+    plan["command"]["filters"] = []
+
+
+def eventually(condition, what="the condition"):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+class Sleeper:
+    """A `sleep` that can be found from the host by its unusual argument."""
+
+    def __init__(self):
+        self.argv = ["sleep", f"200.{random.SystemRandom().randrange(10**12)}"]
+        self.code = " ".join(self.argv)
+
+    def running(self):
+        return [p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == self.argv]
+
+    def wait(self):
+        return eventually(self.running, "the sandboxed sleep")[0]
+
+
+def cgroups_of(pid):
+    """The folders of the cgroups that nsbox made for that process."""
+    return [path for _, path in layout.locate(pid) if os.path.basename(path).count("-") == 3]
+
+
+def cgroups_named(run_id):
+    homes = layout.discover().homes
+    return [path for home in homes for path in glob.glob(f"{home.path}/nsbox-*-{run_id}")]
+
+
+def gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

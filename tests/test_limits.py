@@ -1,0 +1,234 @@
+"""Limits and usage. These run on this machine's cgroups, and on pure v2 in the guest."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from support import (
+    MIB,
+    NSBOX,
+    Sleeper,
+    cgroups_named,
+    cgroups_of,
+    cli,
+    eventually,
+    gone,
+    need,
+    output,
+    sh,
+)
+
+import nsbox
+from nsbox.cgroups import layout
+
+pytestmark = pytest.mark.cgroups
+
+
+def version():
+    return next(home.version for home in layout.discover().homes if "memory" in home.controllers)
+
+
+def test_the_defaults(request):
+    by = "cgroup-v2" if request.config.option.guest else f"cgroup-v{version()}"
+    assert nsbox.run(["true"]).enforced["limits"] == {
+        "memory": {"value": 512 * MIB, "by": by},
+        "cpus": {"value": 1, "by": by},
+        "pids": {"value": 100, "by": by},
+        "cpu_time": {"value": None, "by": None},
+        "open_files": {"value": 1024, "by": "rlimit"},
+        "timeout": {"value": 120, "by": "supervisor"},
+        "max_output": {"value": MIB, "by": "supervisor"},
+    }
+
+
+def test_memory(run_probe):
+    assert run_probe("allocate", 48, memory="64m").ok
+    assert run_probe("allocate", 48, memory=None).ok
+    result = run_probe("allocate", 48, memory="32m")
+    assert (result.status, result.exit_code, result.stdout) == ("memory_limit", 137, "")
+    assert result.reason == "the command ran out of memory (limit 32m); --memory raises it"
+
+
+def test_one_process_out_of_memory_ends_the_whole_tree(probe):
+    sleeper = Sleeper()
+    code = f"echo before; {sleeper.code} & /probe allocate 64; wait"
+    result = sh(code, memory="32m", read_only=[(probe, "/probe")])
+    assert (result.status, result.stdout) == ("memory_limit", "before\n")
+    assert not sleeper.running()
+
+
+def test_a_kill_for_memory_counts_even_if_the_command_then_succeeds(probe):
+    result = sh("/probe allocate 64; exit 0", memory="32m", read_only=[(probe, "/probe")])
+    assert (result.status, result.ok) == ("memory_limit", False)
+
+
+def test_kill_9_is_not_mistaken_for_the_memory_limit():
+    result = sh("kill -9 $$")
+    assert (result.status, result.exit_code, result.signal) == ("signaled", 137, 9)
+
+
+def test_tmpfs_files_count_as_memory():
+    code = "head -c 48m /dev/zero > /tmp/file"
+    assert sh(code).ok
+    assert sh(code, memory="24m").status == "memory_limit"
+
+
+@pytest.mark.guest
+@pytest.mark.root
+def test_swap_does_not_stretch_the_memory_limit(run_probe):
+    subprocess.run("mkswap -q /dev/vda && swapon /dev/vda", shell=True, check=True)
+    try:
+        assert run_probe("allocate", 48, memory="32m").status == "memory_limit"
+        control = f"{layout.discover().homes[0].path}/control"
+        os.mkdir(control)
+        code = f"cd {control}; echo 32M > memory.max; echo 0 > cgroup.procs; exec $0 -c '$1'"
+        big = "x = bytes([1]) * (40 << 20)"
+        done = subprocess.run(["sh", "-c", code.replace("'", '"'), sys.executable, big])
+        os.rmdir(control)
+        assert done.returncode == 0
+    finally:
+        subprocess.run(["swapoff", "/dev/vda"], check=True)
+
+
+def test_cpu_time_is_summed_over_the_tree(probe):
+    code = "for i in 1 2 3 4 5 6; do /probe spin 0.3 & done; wait"
+    settings = {"read_only": [(probe, "/probe")], "cpus": None}
+    assert sh(code, cpu_time=60, **settings).ok
+    result = sh(f"{code}; sleep 100", cpu_time=1, **settings)
+    assert (result.status, result.exit_code) == ("cpu_limit", 124)
+    assert "--cpu-time" in result.reason
+    assert result.usage.cpu_time >= 1
+
+
+def test_waiting_is_not_cpu_time():
+    assert nsbox.run(["sleep", "1.5"], cpu_time=1).ok
+
+
+def test_the_cpu_share_throttles(probe):
+    stat = "/sys/fs/cgroup/cpu.stat" if version() == 2 else "/sys/fs/cgroup/cpu/cpu.stat"
+    code = f"/probe spin 0.3; grep nr_throttled {stat}"
+    assert output(code, cpus=None, read_only=[(probe, "/probe")]) == "nr_throttled 0"
+    result = sh(code, cpus=0.1, read_only=[(probe, "/probe")])
+    assert int(result.stdout.split()[1]) > 0
+    assert result.usage.wall_time > 2  # 0.3 s at a tenth of a core: a busy host only adds to it
+
+
+@pytest.mark.parametrize("what", ["forks", "threads"])
+def test_pids(run_probe, what):
+    free = run_probe(what, 20)
+    assert (free.stdout, free.warnings) == ("20\n", [])
+    result = run_probe(what, 20, pids=8)
+    assert result.stdout == "7\n"
+    assert result.warnings == [
+        "the command was refused a new process or thread (limit 8); --pids raises it"
+    ]
+
+
+def test_init_is_outside_the_limits():
+    assert nsbox.run(["true"], pids=1, memory="4m").ok
+
+
+def test_open_files(run_probe):
+    assert output("ulimit -Sn; ulimit -Hn").split() == ["1024", "4096"]
+    assert output("ulimit -Sn; ulimit -Hn", open_files=50).split() == ["50", "50"]
+    assert run_probe("files", 100).ok
+    result = run_probe("files", 100, open_files=50)
+    assert result.stdout == "47\n"
+    assert "--open-files raises it" in result.warnings[0]
+    with pytest.raises(nsbox.SetupError, match="hard limit"):
+        nsbox.run(["true"], open_files=1 << 30)
+
+
+def test_the_timeout_kills_the_tree_and_keeps_the_output():
+    sleeper = Sleeper()
+    code = f"trap '' TERM; echo partial; setsid {sleeper.code} & {sleeper.code}"
+    result = sh(code, timeout=3)
+    assert (result.status, result.exit_code, result.stdout) == ("timeout", 124, "partial\n")
+    assert result.reason == "the command ran out of time (limit 3s); --timeout raises it"
+    assert result.usage.wall_time >= 3
+    assert not sleeper.running()
+
+
+def test_captured_output_is_cut_off_and_the_command_goes_on():
+    result = nsbox.run("head -c 3000 /dev/zero; echo done >&2", max_output=1000)
+    assert (result.stdout, result.stderr, result.ok) == (bytes(1000), b"done\n", True)
+    assert result.truncated
+    assert "--max-output raises it" in result.warnings[0]
+    assert not nsbox.run("head -c 1000 /dev/zero", max_output=1000).truncated
+
+
+def test_tmpfs_sizes():
+    sizes = output("df -BM --output=size /tmp /var/tmp /home/sandbox /dev/shm /run").split()[1:]
+    assert sizes == ["100M", "50M", "64M", "64M", "16M"]
+    code = "head -c 2m /dev/zero > /tmp/file"
+    assert sh(code).ok
+    result = sh(code, tmpfs={"/tmp": "1m"})
+    assert "No space left" in result.stderr
+    assert result.warnings == ["/tmp is full; --tmpfs /tmp:SIZE raises it"]
+
+
+def test_usage_describes_the_command_and_not_the_launcher(run_probe):
+    assert nsbox.run(["true"]).usage.memory_peak < 4 * MIB  # a Python process takes more
+    assert 40 * MIB < run_probe("allocate", 40).usage.memory_peak < 46 * MIB
+    assert run_probe("spin", 0.5).usage.cpu_time >= 0.45
+    idle = nsbox.run(["sleep", "2"]).usage
+    assert idle.wall_time >= 2
+    assert idle.cpu_time < 1
+
+
+def test_disk_traffic_is_counted(workspace):
+    kind = subprocess.check_output(["stat", "-fc", "%T", workspace], text=True).strip()
+    need(kind != "tmpfs", "the temporary folder is not on a disk")
+    written = sh("dd if=/dev/zero of=f bs=1M count=4 oflag=direct", workspace=workspace).usage
+    read = sh("dd if=f of=/dev/null bs=1M iflag=direct", workspace=workspace).usage
+    assert written.io_write >= 4 * MIB > read.io_write
+    assert read.io_read >= 4 * MIB
+
+
+def test_the_command_sees_its_own_cgroup_read_only():
+    file = "memory.max" if version() == 2 else "memory/memory.limit_in_bytes"
+    result = sh(f"cd /sys/fs/cgroup; cat {file}; echo 200m > {file}", memory="100m")
+    assert result.stdout == f"{100 * MIB}\n"
+    assert "Read-only" in result.stderr
+    assert set(output("cut -d: -f3 /proc/self/cgroup").split()) == {"/"}
+    assert output("find /sys/fs/cgroup -mindepth 2 -type d") == ""
+
+
+def test_thread_counts_follow_the_cpu_limit():
+    code = "nproc; getconf _NPROCESSORS_ONLN; echo $OPENBLAS_NUM_THREADS"
+    cpus = len(os.sched_getaffinity(0))
+    assert output(code).split() == ["1"] * 3
+    assert output(code, cpus=1.5).split() == [str(min(2, cpus))] * 3
+    assert output(code, cpus=None).split() == [str(cpus), str(os.cpu_count())]
+
+
+@pytest.mark.parametrize("code", ["true", "kill -9 $$", "sleep 30 & exit", "exec missing"])
+def test_the_cgroup_is_gone_when_run_returns(code):
+    assert cgroups_named(sh(code).id) == []
+
+
+def test_cgroups_nest_below_the_callers_and_go_when_it_is_killed():
+    sleeper = Sleeper()
+    with subprocess.Popen([*NSBOX, "exec", *sleeper.argv], stdin=subprocess.DEVNULL) as caller:
+        process = sleeper.wait()
+        made = cgroups_of(process.pid)
+        caller.kill()
+    assert {os.path.dirname(path) for path in made} == {h.path for h in layout.discover().homes}
+    eventually(lambda: gone(process) and not any(map(os.path.exists, made)))
+
+
+def test_a_named_parent():
+    home = next(home for home in layout.discover().homes if "memory" in home.controllers)
+    parent = f"{home.path}/parent-{os.getpid()}"
+    os.mkdir(parent)
+    try:
+        done = cli("exec", "--json", "--cgroup-parent", parent, "--memory", "64m", "true")
+        assert json.loads(done.stdout)["enforced"]["limits"]["memory"]["by"].startswith("cgroup")
+        with open(f"{parent}/memory.{'peak' if home.version == 2 else 'max_usage_in_bytes'}") as f:
+            assert int(f.read()) > 0
+    finally:
+        os.rmdir(parent)
+    with pytest.raises(nsbox.SetupError, match=r"cgroup parent .* does not exist"):
+        nsbox.run(["true"], cgroup_parent=parent)

@@ -1,0 +1,182 @@
+"""Hosts that lack something: nsbox refuses with the remedy, or says what it fell back to."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from support import after_mounting, cli, refusal
+
+import nsbox
+from nsbox.cgroups import layout
+
+NO_CGROUPS = after_mounting("mount -t tmpfs none /sys/fs/cgroup")
+REFUSE_CALLS = """
+import errno, os, pyseccomp, sys
+policy = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+for name in sys.argv[1].split():
+    policy.add_rule(pyseccomp.ERRNO(errno.EACCES), name)
+policy.load()
+os.execvp(sys.argv[2], sys.argv[2:])
+"""
+
+
+def refusing(names):
+    return [sys.executable, "-c", REFUSE_CALLS, names]
+
+
+def without_cgroups(probe, *arguments):
+    done = cli("exec", "--json", "--ro", f"{probe}:/probe", *arguments, before=NO_CGROUPS)
+    return json.loads(done.stdout)
+
+
+def test_default_limits_fall_back_with_one_warning():
+    done = cli("exec", "--json", "true", before=NO_CGROUPS)
+    result = json.loads(done.stdout)
+    (warning,) = done.stderr.splitlines()
+    assert warning == f"nsbox: {result['warnings'][0]}"
+    assert "no memory controller is mounted" in warning
+    assert "--cgroup-parent" in warning
+    by = {name: result["enforced"]["limits"][name]["by"] for name in ("memory", "cpus", "pids")}
+    assert by == {"memory": "polling", "cpus": "affinity", "pids": "rlimit"}
+    assert result["usage"]["memory_peak"] is None
+
+
+def test_the_library_warns_of_the_fall_back_once():
+    code = "import nsbox\nfor _ in range(3): nsbox.run(['true'], check=True)"
+    done = subprocess.run([*NO_CGROUPS, sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("weaker default limits")) == (0, 1)
+
+
+def test_the_fall_backs_hold(probe):
+    assert without_cgroups(probe, "/probe", "forks", 150)["stdout"] == "99\n"
+    assert without_cgroups(probe, "sh", "-c", "env -i nproc")["stdout"] == "1\n"
+    assert without_cgroups(probe, "/probe", "allocate", 300)["ok"]
+    two = "/probe allocate 300 60 & /probe allocate 300 60"
+    assert without_cgroups(probe, "sh", "-c", two)["status"] == "memory_limit"
+
+
+@pytest.mark.parametrize("flag", ["--memory=1g", "--cpus=1", "--pids=100", "--cpu-time=5"])
+def test_a_limit_that_was_asked_for_does_not_fall_back(flag, workspace):
+    line = refusal("exec", flag, "-w", workspace, "touch", "ran", before=NO_CGROUPS)
+    assert f"cannot enforce {flag.split('=')[0]}: " in line
+    assert "--cgroup-parent" in line
+    assert not (workspace / "ran").exists()
+
+
+def test_lifted_limits_need_no_cgroup():
+    done = cli("exec", "--memory=none", "--cpus=none", "--pids=none", "true", before=NO_CGROUPS)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.guest
+@pytest.mark.root
+def test_read_only_cgroups():
+    read_only = after_mounting("mount -o remount,bind,ro /sys/fs/cgroup")
+    assert "mounted read-only" in refusal("exec", "--memory=1g", "true", before=read_only)
+
+
+@pytest.mark.guest
+def test_a_cgroup_that_holds_processes():
+    line = refusal("exec", "--cgroup-parent", "/job/main", "true")
+    assert "/sys/fs/cgroup/job/main: it holds processes" in line
+
+
+@pytest.mark.guest
+def test_the_limits_of_the_callers_own_leaf_are_not_escaped():
+    with open("/sys/fs/cgroup/job/main/pids.max", "w", buffering=1) as limit:
+        limit.write("5000\n")
+        try:
+            assert "holds processes" in refusal("exec", "--memory=1g", "true")
+        finally:
+            limit.write("max\n")
+
+
+@pytest.mark.guest
+@pytest.mark.root
+def test_a_crash_feeds_no_core_handler(probe, run_probe, tmp_path):
+    fed = tmp_path / "fed"
+    with open("/proc/sys/kernel/core_pattern", "w") as pattern:
+        pattern.write(f"|/usr/bin/touch {fed}")
+    with open("/proc/sys/kernel/core_pipe_limit", "w") as limit:
+        limit.write("1")  # makes the kernel wait for the handler
+    assert run_probe("crash").signal == 6
+    assert nsbox.run("ulimit -c 0; /probe crash", read_only=[(probe, "/probe")]).exit_code == 134
+    assert not fed.exists()
+    subprocess.run(f"ulimit -c 0; {probe} crash", shell=True)
+    assert fed.exists()
+    with open("/proc/sys/kernel/core_pattern", "w") as pattern:
+        pattern.write("core")
+
+
+def test_a_covered_proc_is_an_error_and_never_replaced_by_the_outer_one():
+    container = after_mounting("mount --bind /dev/null /proc/uptime")
+    line = refusal("exec", "true", before=container)
+    assert "cannot mount a fresh /proc" in line
+    assert "container" in line
+
+
+@pytest.mark.rootless
+@pytest.mark.parametrize("step", ["mount_setattr", "fsopen"])
+def test_apparmor_refusing_a_mount_is_named(step):
+    """As on Ubuntu 24.04: the sysctl is on, the namespace is made, and then a mount fails."""
+    ubuntu = after_mounting(
+        "mount -t tmpfs none /proc/sys/kernel\n"
+        "echo 1 > /proc/sys/kernel/apparmor_restrict_unprivileged_userns"
+    )
+    as_user = ["unshare", "--map-user=1000", "--map-group=1000"]
+    line = refusal("exec", "true", before=[*ubuntu, *as_user, *refusing(step)])
+    assert "AppArmor" in line
+    assert "sysctl kernel.apparmor_restrict_unprivileged_userns=0" in line
+    assert "AppArmor" not in refusal("exec", "true", before=refusing(step))
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        ("pivot_root", "pivot into the root"),
+        ("sethostname", "set the host name"),
+        ("unshare", "create the cgroup namespace"),
+        ("capset", "drop the capabilities"),
+        ("setresuid", "become the sandbox user"),
+    ],
+)
+def test_a_step_that_fails_stops_the_run(name, step, workspace):
+    assert step in refusal("exec", "-w", workspace, "touch", "ran", before=refusing(name))
+    assert not (workspace / "ran").exists()
+
+
+def test_a_missing_libseccomp_stops_the_run(tmp_path):
+    (tmp_path / "pyseccomp.py").write_text("raise RuntimeError('Unable to find libseccomp')")
+    line = refusal("exec", "true", env={**os.environ, "PYTHONPATH": str(tmp_path)})
+    assert "apt install libseccomp2" in line
+
+
+def test_a_missing_interpreter_for_the_helpers_stops_the_run():
+    code = "import sys, nsbox; sys.executable = '/bin/false'; nsbox.run(['true'])"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "SetupError: cannot start the supervisor" in done.stderr
+
+
+@pytest.mark.root
+def test_root_is_refused_a_live_bind_that_cannot_be_id_mapped(workspace):
+    ramfs = after_mounting(f"mount -t ramfs none {workspace}")
+    assert "cannot id-map" in refusal("exec", "-w", workspace, "true", before=ramfs)
+    assert cli("exec", "-w", workspace, "--workspace-mode=ro", "true", before=ramfs).returncode == 0
+
+
+def test_controllers_are_found_in_mountinfo(tmp_path):
+    for name in "cpu and acct", "unified":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "cgroup.procs").touch()
+    mountinfo = (
+        f"1 0 0:1 /ci {tmp_path}/cpu\\040and\\040acct ro shared:1 - cgroup cgroup rw,cpu,cpuacct\n"
+        f"2 0 0:2 / {tmp_path}/unified rw - cgroup2 cgroup2 rw\n"
+        f"3 0 0:3 / {tmp_path}/covered rw - cgroup cgroup rw,memory\n"
+        "4 0 0:4 / /tmp rw - tmpfs cgroup rw"
+    )
+    assert layout.parse_mounts(mountinfo) == [
+        (1, ("cpu", "cpuacct"), "/ci", f"{tmp_path}/cpu and acct", False),
+        (2, (), "/", f"{tmp_path}/unified", True),
+    ]
