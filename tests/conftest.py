@@ -42,14 +42,14 @@ def _own_folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _limits_in_force():
+def limits_in_force():
     return nsbox.run(["true"]).enforced["limits"]
 
 
 @pytest.fixture(autouse=True)
 def _cgroups(request):
     if request.node.get_closest_marker("cgroups"):
-        limits = request.getfixturevalue("_limits_in_force")
+        limits = request.getfixturevalue("limits_in_force")
         names = "memory", "cpus", "pids"
         need(all(limits[n]["by"].startswith("cgroup") for n in names), "no cgroup is delegated")
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
+import select
 from contextlib import suppress
 from functools import cache
 
@@ -58,9 +60,11 @@ def sweep(parents: list[str]) -> bool:
 
 def _alive(pid: int) -> bool:
     try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        pass
-    return True
+        pidfd = os.pidfd_open(pid)
+    except OSError as error:
+        return error.errno != errno.ESRCH
+    poller = select.poll()
+    poller.register(pidfd)
+    exited = poller.poll(0)  # a zombie, which a container's PID 1 may never reap
+    os.close(pidfd)
+    return not exited

@@ -64,7 +64,7 @@ def _furnished(
         if os.path.exists(f"/dev/{name}"):
             tree.bind(f"/dev/{name}", f"/dev/{name}", RDONLY | NOSUID | NOEXEC)
     tree.add("devpts", "/dev/pts")
-    for path in sorted(scratch):
+    for path in sorted(scratch, key=lambda path: path.count("/")):
         options = {b"size": b"%d" % (scratch[path].size or 0), b"mode": _MODES.get(path, b"1777")}
         tree.add("tmpfs", path, NOSUID | NODEV | NOEXEC * scratch[path].noexec, options)
     for path, target in _LINKS.items():

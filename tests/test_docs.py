@@ -1,0 +1,27 @@
+"""The docs say what the code does."""
+
+import re
+import sys
+from pathlib import Path
+
+from support import outside
+
+CHECKOUT = Path(__file__).parent.parent
+
+
+def test_the_settings_page_is_current():
+    written = outside([sys.executable, CHECKOUT / "tools" / "write-reference"])
+    assert (CHECKOUT / "docs" / "settings.md").read_text().strip() == written
+
+
+def test_the_readmes_python_example(tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.DOTALL)
+    promised = re.findall(r"^print.*  # (.*)", code, re.MULTILINE)
+    assert outside([sys.executable, "-c", code], cwd=tmp_path).splitlines() == promised
+
+
+def test_links_between_pages_lead_somewhere():
+    pages = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")]
+    links = [(p, link) for p in pages for link in re.findall(r"\]\(([^)#]+)", p.read_text())]
+    assert links
+    assert [link for page, link in links if not (page.parent / link).exists()] == []

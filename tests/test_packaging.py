@@ -1,0 +1,25 @@
+"""The wheel works outside the checkout."""
+
+import os
+import sys
+import zipfile
+from pathlib import Path
+
+from support import cli, outside
+
+CHECKOUT = Path(__file__).parent.parent
+
+
+def test_the_wheel(tmp_path):
+    outside(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=CHECKOUT
+    )
+    site = tmp_path / "site"
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    assert (site / "nsbox" / "py.typed").exists()
+    assert list(site.glob("*.dist-info/licenses/LICENSE"))
+    options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
+    where = "from nsbox import folders; print(folders.shipped('profiles'))"
+    assert outside([sys.executable, "-c", where], **options) == f"{site}/nsbox/_data/profiles"
+    assert cli("exec", "whoami", **options).stdout == "sandbox\n"
