@@ -46,8 +46,7 @@ class Host:
         unified = os.path.exists("/sys/fs/cgroup/cgroup.controllers")
         if not (unified and cgroup_layout.systemd_is_running()):
             return False
-        runtime = os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.geteuid()}"
-        wrapper = ["/usr/bin/env", f"XDG_RUNTIME_DIR={runtime}"]
+        wrapper = ["/usr/bin/env", f"XDG_RUNTIME_DIR={_runtime_folder()}"]
         wrapper += ["PATH=/usr/bin:/bin:/run/current-system/sw/bin", "systemd-run"]
         wrapper += ["--system" if self.identity.is_root else "--user"]
         wrapper += ["--scope", "--quiet", "--collect", "--no-ask-password"]
@@ -73,6 +72,15 @@ class Host:
         for name in self.layout.problems:
             self.layout.problems[name] = f"systemd does not delegate {name} to this user"
         return True
+
+
+def _runtime_folder() -> str:
+    """Where this user's bus is. After `su`, the variable still names another user's folder."""
+    named = os.environ.get("XDG_RUNTIME_DIR", "")
+    with suppress(OSError):
+        if os.stat(named).st_uid == os.geteuid():
+            return named
+    return f"/run/user/{os.geteuid()}"
 
 
 def _launcher(wrapper: Sequence[str] = ()) -> Helper:
