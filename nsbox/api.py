@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import warnings
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, overload
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, overload
 
 import msgspec
 
-from nsbox import client, plan, verdict
+from nsbox import plan, runner
 from nsbox.errors import CommandError, PolicyError
 from nsbox.policy import layers
 from nsbox.result import Result
 
-if TYPE_CHECKING:
-    from nsbox.wire import Stdio
-
 Argument = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Approve = Collection[str] | Callable[[str], object]
+OnEvent = Callable[[dict[str, Any]], object] | None
 
 
 @overload
@@ -27,6 +27,9 @@ def run(
     input: bytes | str | None = None,
     text: Literal[False] = False,
     check: bool = False,
+    tool: str | None = None,
+    approve: Approve = (),
+    on_event: OnEvent = None,
     **settings: Any,
 ) -> Result[bytes]: ...
 
@@ -38,6 +41,9 @@ def run(
     input: bytes | str | None = None,
     text: Literal[True],
     check: bool = False,
+    tool: str | None = None,
+    approve: Approve = (),
+    on_event: OnEvent = None,
     **settings: Any,
 ) -> Result[str]: ...
 
@@ -49,6 +55,9 @@ def run(
     input: bytes | str | None = None,
     text: bool,
     check: bool = False,
+    tool: str | None = None,
+    approve: Approve = (),
+    on_event: OnEvent = None,
     **settings: Any,
 ) -> Result[Any]: ...
 
@@ -59,6 +68,9 @@ def run(
     input: bytes | str | None = None,
     text: bool = False,
     check: bool = False,
+    tool: str | None = None,
+    approve: Approve = (),
+    on_event: OnEvent = None,
     **settings: Any,
 ) -> Result[Any]:
     """Run a command in a fresh sandbox, and return how it ended and what it printed.
@@ -68,23 +80,23 @@ def run(
 
     `command` is a list of arguments, or a string of code for /bin/sh. `input` is its whole stdin.
     `text` decodes the output as UTF-8, and `check` raises CommandError unless the result is ok.
-    `settings` are those of docs/settings.md.
+    `tool` names what is being run, so that an escape attempt bars it. `approve` lists what you
+    approve of, or is asked. `on_event` gets each audit record, in this thread.
+    `settings` are `policy` (a profile, a file or a dict) and those of docs/settings.md.
 
     Raises PolicyError for bad arguments, and SetupError if the host cannot provide the sandbox.
     Safe to call from many threads, and after a fork.
     """
-    argv = plan.arguments(command)
-    stdio: Stdio = {"streams": ["buffer"] * 3, "input": _bytes(input), "terminal": None}
-    effective = layers.resolve(settings)
-    cgroup_parent = effective.policy.resources.cgroup_parent
-    client.supervisor(cgroup_parent)  # on first use, it starts while the plan is made
-    prepared = plan.prepare(argv, effective)
-    with client.Connection(prepared.plan, stdio, cgroup_parent) as connection:
-        _, fallback, _ = connection.receive()
-        _, outcome, _ = connection.receive()
-    if fallback:
-        warnings.warn(f"nsbox: {fallback}", RuntimeWarning, stacklevel=2)
-    result: Result[Any] = verdict.judge(prepared, outcome)
+    argv, front = plan.arguments(command), runner.Front(_bytes(input))
+    if on_event is not None and not callable(on_event):
+        raise PolicyError(f"on_event: expected a function, not {type(on_event).__name__}")
+    request = runner.Request(argv, layers.resolve(settings), tool, approve, on_event)
+    finished = runner.execute(request, front)
+    if finished.fallback:
+        warnings.warn(f"nsbox: {finished.fallback}", RuntimeWarning, stacklevel=2)
+    if finished.alert:  # which reaches stderr unless the program has set up logging
+        logging.getLogger("nsbox").critical("nsbox: %s", finished.alert)
+    result: Result[Any] = finished.result
     if text:
         stdout, stderr = (data.decode(errors="replace") for data in (result.stdout, result.stderr))
         result = msgspec.structs.replace(result, stdout=stdout, stderr=stderr)

@@ -6,15 +6,16 @@ import atexit
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from nsbox.channel import Channel
-from nsbox.errors import SetupError
+from nsbox.errors import OverlayError, SetupError
 from nsbox.helper import Helper
 
 if TYPE_CHECKING:
-    from nsbox.wire import Plan, Stdio
+    from nsbox.wire import Plan, Stdio, Witness
 
 _SWEEP_RETRY, _SWEEP_TRIES = 0.01, 200
 
@@ -26,18 +27,23 @@ class Supervisor:
         env = {name: os.environ[name] for name in ["XDG_RUNTIME_DIR"] if name in os.environ}
         self._helper = Helper("supervisor", env)
         self._lock = threading.Lock()
-        self._cgroups: list[str] | None = None
+        self._facts: dict[str, Any] | None = None
         self.failure: str | None = None
         with suppress(ConnectionError):
             self._helper.channel.send((os.getpid(), cgroup_parent))
 
-    def open_channel(self) -> Channel:
-        """Raises SetupError if the supervisor cannot start, ConnectionError if it has died."""
+    def facts(self) -> dict[str, Any]:
+        """What it found out about the host. Raises SetupError if it cannot start."""
         with self._lock:
-            if self._cgroups is None and self.failure is None:
+            if self._facts is None and self.failure is None:
                 self._await_greeting()
-            if self.failure:
-                raise ConnectionError if self._cgroups is not None else SetupError(self.failure)
+        if self._facts is None:
+            raise SetupError(self.failure)
+        return self._facts
+
+    def open_channel(self) -> Channel:
+        """Raises ConnectionError if the supervisor has died."""
+        self.facts()
         ours, theirs = Channel.pair()
         try:
             self._helper.channel.send(None, [theirs.fileno()])
@@ -54,7 +60,7 @@ class Supervisor:
         except EOFError:
             kind, content = "error", f"cannot start the supervisor: {self._helper.last_words()}"
         if kind == "ready":
-            self._cgroups = content
+            self._facts = content
         else:
             self.failure = content
             self._helper.stop()
@@ -70,7 +76,7 @@ class Supervisor:
                 self._helper.stop()
                 self.failure = f"the supervisor died: {self._helper.last_words()}"
                 for _ in range(_SWEEP_TRIES):  # its inits are exiting
-                    if sweep(self._cgroups or []):
+                    if sweep(self._facts["cgroups"] if self._facts else []):
                         break
                     time.sleep(_SWEEP_RETRY)
             return self.failure
@@ -123,9 +129,16 @@ os.register_at_fork(after_in_child=_forget_all)
 class Connection:
     """One run (see `nsbox.supervisor.run`). Leaving the block early kills the sandbox."""
 
-    def __init__(self, plan: Plan, stdio: Stdio, cgroup_parent: str | None) -> None:
-        self._request = plan, stdio
-        self._cgroup_parent = cgroup_parent
+    def __init__(
+        self,
+        request: tuple[Plan, Stdio, Witness],
+        cgroup_parent: str | None,
+        on_event: Callable[[Any], object] | None = None,
+    ) -> None:
+        self._request, self._cgroup_parent, self._on_event = request, cgroup_parent, on_event
+        self.fallback: str | None = None  # why some default limits are weaker than usual
+        self.may_have_run = False
+        self.supervisor_died = False
 
     def __enter__(self) -> Self:
         try:
@@ -161,11 +174,17 @@ class Connection:
         try:
             (kind, content), fds = self._channel.receive()
         except EOFError:
+            self.may_have_run = self.supervisor_died = True
             raise SetupError(self._supervisor.diagnose()) from None
         except OSError as error:
+            self.may_have_run = True
             raise SetupError(f"cannot hear the supervisor: {error}") from error
-        if kind == "error":
-            raise SetupError(content)
+        if kind in ("error", "no overlay"):
+            raise SetupError(content) if kind == "error" else OverlayError(content)
+        if kind == "started":
+            self.may_have_run, self.fallback = True, content
+        elif kind == "event" and self._on_event:
+            self._on_event(content)
         return kind, content, fds
 
     def signal(self, number: int, reach: str) -> None:

@@ -26,6 +26,18 @@ class SetupError(Error):
     """This host could not provide the sandbox that was asked for, or a part of nsbox died."""
 
 
+class OverlayError(SetupError):
+    """An overlay cannot be mounted here. Internal: the run is tried again on a copy."""
+
+
+class ApprovalError(Error):
+    """The run needs an approval that it does not have. Nothing ran."""
+
+
+class QuarantineError(Error):
+    """The tool is barred after an escape attempt. Nothing ran."""
+
+
 class CommandError(Error):
     """The command failed under `check=True`. `result` has its status and output."""
 
@@ -34,4 +46,8 @@ class CommandError(Error):
         self.result = result
 
     def __str__(self) -> str:
-        return self.result.reason or f"the command exited with status {self.result.exit_code}"
+        return (
+            self.result.reason
+            or self.result.apply_error
+            or f"the command exited with status {self.result.exit_code}"
+        )

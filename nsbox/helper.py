@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # The helper finds its channel on descriptor 3 and keeps nothing else that the caller left open.
 _BOOT = (
     "import os, sys; os.closerange(4, 2**31 - 1); os.chdir('/'); sys.path.append(sys.argv[1]); "
+    "import nsbox; sys.path.pop(); "  # that folder may be a workspace
     "from nsbox.{0}.main import main; main(3)"
 )
 

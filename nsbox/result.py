@@ -1,11 +1,32 @@
 """What a run returns."""
 
 import base64
-from typing import Any, AnyStr, Generic, Literal
+import json
+import os
+from typing import Any, AnyStr, Generic
 
 import msgspec
 
-Status = Literal["exited", "signaled", "timeout", "cpu_limit", "memory_limit"]
+from nsbox.endings import Status
+
+
+class Violation(msgspec.Struct, frozen=True, kw_only=True):
+    """Something that the command tried and was refused."""
+
+    type: str
+    severity: str
+    description: str
+    timestamp: str
+    details: dict[str, Any]
+    hint: str
+
+
+class Change(msgspec.Struct, frozen=True):
+    """An entry of the workspace that the command "added", "modified" or "deleted"."""
+
+    path: str
+    kind: str
+    applied: bool
 
 
 class Usage(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,21 +54,28 @@ class Result(msgspec.Struct, Generic[AnyStr], frozen=True, kw_only=True):
     truncated: bool
     usage: Usage
     enforced: dict[str, Any]
-    violations: list[Any] = []
-    changes: list[Any] = []
-    apply_error: str | None = None
+    violations: list[Violation]
+    changes: list[Change]
+    apply_error: str | None
 
     def to_json(self) -> str:
         """The object that `nsbox exec --json` prints: one line of ASCII."""
-        import json
-
         fields = msgspec.structs.asdict(self)
         for name in "stdout", "stderr":
-            if isinstance(data := fields[name], bytes):
-                try:
-                    fields[name] = data.decode()
-                except UnicodeDecodeError:
-                    fields[name] = data.decode(errors="replace")
-                    fields[f"{name}_base64"] = base64.b64encode(data).decode()
+            if isinstance(fields[name], bytes):
+                fields |= as_text(name, fields[name])
+        fields["changes"] = [
+            msgspec.structs.asdict(change) | as_text("path", os.fsencode(change.path))
+            for change in self.changes
+        ]
         # Not msgspec.json, which leaves the C1 controls that a terminal obeys unescaped.
         return json.dumps(msgspec.to_builtins(fields))
+
+
+def as_text(name: str, data: bytes) -> dict[str, str]:
+    """JSON has no bytes: give text, and an exact copy beside it if that loses anything."""
+    try:
+        return {name: data.decode()}
+    except UnicodeDecodeError:
+        exact = base64.b64encode(data).decode()
+        return {name: data.decode(errors="replace"), f"{name}_base64": exact}

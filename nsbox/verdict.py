@@ -6,73 +6,89 @@ import os
 import signal
 from typing import TYPE_CHECKING, Any
 
-from nsbox import text
-from nsbox.result import Result, Status, Usage
+from nsbox import endings, text
+from nsbox.policy.model import SETTINGS
+from nsbox.result import Result, Usage, Violation
 
 if TYPE_CHECKING:
     from nsbox.plan import Prepared
     from nsbox.wire import Outcome
+    from nsbox.workspace.transaction import Settled
 
-_ENDINGS: dict[str, tuple[Status, int, str]] = {
-    "timeout": ("timeout", 124, "the command ran out of time"),
-    "cpu_time": ("cpu_limit", 124, "the command used up its CPU time"),
-    "memory": ("memory_limit", 137, "the command ran out of memory"),
-}
-_SURVIVED = {
+_AT_A_LIMIT = {
+    "timeout": "the command ran out of time",
+    "cpu_time": "the command used up its CPU time",
+    "memory": "the command ran out of memory",
+    "max_total_size": "the command wrote too much",
+    "max_inodes": "the command made too many files",
+    "max_file_size": "the command tried to write too large a file",
     "pids": "the command was refused a new process or thread",
     "max_output": "the output was cut off",
     "open_files": "the command seems to have run out of open files",
 }
+_OTHER_ENDINGS = {
+    "disk_space": "the disk that holds the workspace's changes is nearly full",
+    "path_length": "the command made a path longer than the kernel can open",
+}
 # The kernel keeps no count of these refusals, so the command's own complaint is all there is.
-_COMPLAINTS = {"open_files": (b"Too many open files", b"EMFILE")}
+_COMPLAINTS = {
+    "open_files": (b"Too many open files", b"EMFILE"),
+    "max_file_size": (b"File too large", b"File size limit exceeded"),
+}
+_NO_RENAME = b"Invalid cross-device link", b"EXDEV"
 
 
-def spell(limit: str, value: float) -> str:
-    if limit in ("timeout", "cpu_time"):
-        return text.seconds(value)
-    return text.size(int(value)) if limit in ("memory", "max_output") else f"{value:.10g}"
+def _at_limit(limit: str, outcome: Outcome) -> str:
+    if (value := outcome["enforced"][limit][0]) is None:
+        return f"{_AT_A_LIMIT[limit]}, under a limit outside nsbox"
+    setting = SETTINGS[limit]
+    return f"{_AT_A_LIMIT[limit]} (limit {setting.kind.spell(value)}); {setting.flag} raises it"
 
 
-def _at_limit(what: str, limit: str, outcome: Outcome) -> str:
-    value = outcome["enforced"][limit][0]
-    if value is None:
-        return f"{what}, under a limit outside nsbox"
-    return f"{what} (limit {spell(limit, value)}); {text.flag(limit)} raises it"
+def _reason(outcome: Outcome, number: int | None) -> str | None:
+    if (cause := outcome["ended_by"]) == "violation":
+        return f"the sandbox was ended for a violation: {outcome['violations'][-1]['description']}"
+    if cause:
+        return _OTHER_ENDINGS.get(cause) or _at_limit(cause, outcome)
+    if number is not None:
+        return f"the command died of signal {number} ({signal.strsignal(number)})"
+    return text.printable(outcome["exec_error"]) or None
 
 
-def _ending(outcome: Outcome, number: int | None) -> tuple[Status, int, str | None]:
-    if limit := outcome["ended_by"]:
-        status, code, what = _ENDINGS[limit]
-        return status, code, _at_limit(what, limit, outcome)
-    if error := outcome["exec_error"]:
-        return "exited", error[0], text.printable(error[1])
-    if number is None:
-        return "exited", os.WEXITSTATUS(outcome["wait_status"]), None
-    return (
-        "signaled",
-        128 + number,
-        f"the command died of signal {number} ({signal.strsignal(number)})",
-    )
+def _warnings(prepared: Prepared, outcome: Outcome, complaint: bytes) -> list[str]:
+    hit = [name for name, signs in _COMPLAINTS.items() if any(s in complaint for s in signs)]
+    found = [
+        _at_limit(name, outcome) for name in outcome["hit"] + hit if name != outcome["ended_by"]
+    ]
+    if not outcome["ended_by"]:
+        found += [f"{path} is full; --tmpfs {path}:SIZE raises it" for path in outcome["full"]]
+    if prepared.enforced["workspace"] == "overlay" and any(s in complaint for s in _NO_RENAME):
+        found.append("an overlay may have refused to rename a folder; try --workspace-mode copy")
+    if count := outcome["unlisted_violations"]:
+        found.append(f"{count} more refused calls are counted in the audit log, but not listed")
+    return found + outcome["warnings"]
 
 
-def _warnings(outcome: Outcome, failed: bool, last_words: bytes) -> list[str]:
-    hit = list(outcome["hit"])
-    if failed:
-        hit += [name for name, signs in _COMPLAINTS.items() if any(s in last_words for s in signs)]
-    found = [_at_limit(_SURVIVED[name], name, outcome) for name in hit]
-    return found + [f"{path} is full; --tmpfs {path}:SIZE raises it" for path in outcome["full"]]
-
-
-def judge(prepared: Prepared, outcome: Outcome, streamed: bytes = b"") -> Result[bytes]:
+def judge(
+    prepared: Prepared,
+    outcome: Outcome,
+    fallback: str | None,
+    settled: Settled | None,
+    more_violations: list[Violation],
+    streamed: bytes,
+) -> Result[bytes]:
     """`streamed` is the end of the command's error output, if that was not captured."""
-    wait_status = outcome["wait_status"]
+    wait_status, stderr = outcome["wait_status"], outcome["stderr"]
     number = os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else None
-    status, code, reason = _ending(outcome, number)
-    stderr = outcome["stderr"]
-    if outcome["exec_error"]:
+    status, code = endings.classify(wait_status, outcome["ended_by"], outcome["exec_status"])
+    reason = _reason(outcome, number)
+    if outcome["exec_status"]:
         stderr += f"nsbox: {reason}\n".encode()
-    warnings = [*prepared.warnings, *filter(None, [outcome["fallback"]])]
-    warnings += _warnings(outcome, code != 0, streamed or stderr[-4096:])
+    warnings = [*prepared.warnings, *filter(None, [fallback])]
+    warnings += _warnings(prepared, outcome, (streamed or stderr[-4096:]) if code else b"")
+    warnings += settled.warnings if settled else ()
+    apply_error = text.printable(settled.error) if settled and settled.error else None
+    code = code or (endings.NOT_ALL_APPLIED if apply_error else 0)
     limits = {name: {"value": value, "by": by} for name, (value, by) in outcome["enforced"].items()}
     figures: dict[str, Any] = outcome["usage"]
     return Result(
@@ -82,10 +98,13 @@ def judge(prepared: Prepared, outcome: Outcome, streamed: bytes = b"") -> Result
         signal=number,
         ok=code == 0,
         reason=reason,
-        warnings=[text.printable(warning) for warning in warnings],
+        warnings=[text.printable(warning) for warning in dict.fromkeys(warnings)],
         stdout=outcome["stdout"],
         stderr=stderr,
         truncated="max_output" in outcome["hit"],
         usage=Usage(**figures),
         enforced={**prepared.enforced, "limits": limits},
+        violations=[*(Violation(**each) for each in outcome["violations"]), *more_violations],
+        changes=settled.changes if settled else [],
+        apply_error=apply_error,
     )

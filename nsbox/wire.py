@@ -1,6 +1,6 @@
 """The plain data that passes between the caller, the supervisor and init. Types only.
 
-Paths and arguments are bytes, so that no process depends on another's locale.
+Paths and arguments for the sandbox are bytes, so that no process depends on another's locale.
 """
 
 from typing import Any, Literal, TypeAlias, TypedDict
@@ -16,10 +16,16 @@ Op: TypeAlias = tuple[Any, ...]
 
 # Who opens a bind's source when the caller is root: init, or the supervisor, which can reach into
 # other users' folders ("plain") and can also show the owner's files as the sandbox user's ("map").
-Opener: TypeAlias = Literal["init", "plain", "map"]
+# "stage" is the workspace, whose changes go to the plan's `Stage`.
+Opener: TypeAlias = Literal["init", "plain", "map", "stage"]
 
 # "buffer" is fed or captured by the supervisor; "stdout" makes stderr share that pipe.
 Stream: TypeAlias = Literal["buffer", "pipe", "terminal", "stdout"]
+
+# How to answer the calls that reach the supervisor: for each number its rules, as (conditions,
+# errno, type, severity, why, hint); the errno for a call that matches none; each number's name.
+Refusal: TypeAlias = tuple[list[tuple[int, str, int, int]], int, str, str, str, str]
+Refusals: TypeAlias = tuple[dict[int, list[Refusal]], int, dict[int, str]]
 
 
 class Command(TypedDict):
@@ -27,33 +33,78 @@ class Command(TypedDict):
     env: list[bytes]
     cwd: bytes
     umask: int
-    filters: list[bytes]
+    filter: bytes | None
+    executables: list[bytes] | None
 
 
 class Limits(TypedDict):
     timeout: float | None
     cpu_time: float | None
     cpus: float | None
+    cpuset: tuple[int, ...] | None
     memory: int | None
+    memory_reservation: int | None
     pids: int | None
     open_files: int | None
+    open_files_hard: int | None
+    io_bandwidth: int | None
+    iops: int | None
     max_output: int | None
+    pad_time: float | None
+    max_file_size: int | None
+    max_total_size: int | None
+    max_inodes: int | None
+
+
+class Stage(TypedDict):
+    """Where the workspace's changes go: `folder`/files, an overlay's upper layer or a copy."""
+
+    folder: bytes
+    overlay: bool
+    baseline: tuple[int, int]  # the bytes and entries that are there at the start
+    since: int  # the wall clock in ns: anything changed later has a later ctime
+
+
+class Response(TypedDict):
+    refusals: bytes  # a marshalled Refusals, which most runs never need
+    max_violations: int | None
+    rules: list[tuple[str, str | None, str, int | None]]  # action, type, severity, threshold
+
+
+class AuditLog(TypedDict):
+    folder: str
+    max_size: int | None
+    keep: int | None
+
+
+class Witness(TypedDict):
+    """What to record of a run, and whom to tell."""
+
+    log: AuditLog | None
+    syslog: str | None
+    quarantine: str | None
+    tell_caller: bool
+    about: dict[str, Any]  # the details of SANDBOX_CREATED
+    approved: list[str]
+    policy: dict[str, Any]
 
 
 class Plan(TypedDict):
     """What the caller asks of the supervisor."""
 
     id: str
-    namespaces: list[str]
+    namespaces: list[str]  # none at level 0
     uid: int
     gid: int
     hostname: str
     root: list[Op]
     masks: list[Op]
     show_cgroup: bool
+    stage: Stage | None
     command: Command
     limits: Limits
     required: list[str]  # the limits that were asked for, and so have no fall-back
+    response: Response
 
 
 class Stdio(TypedDict):
@@ -65,10 +116,13 @@ class Stdio(TypedDict):
 class Job(TypedDict):
     """What the supervisor asks of init. The descriptors follow in the order of these counts."""
 
+    isolated: bool
     uid: int
     gid: int
     hostname: str
     root: list[Op]
+    stage: Stage | None
+    quota: tuple[int | None, int | None]  # bytes, entries
     command: Command
     rlimits: list[tuple[int, int, int]]
     affinity: list[int] | None
@@ -83,12 +137,17 @@ class Outcome(TypedDict):
     """What the supervisor tells the caller."""
 
     wait_status: int
-    ended_by: str | None  # the limit that ended the run
-    exec_error: tuple[int, str] | None  # exit status, reason
+    ended_by: str | None  # a key of endings.ENDINGS
+    exec_status: int  # 126 or 127 if the exec failed, else 0
+    exec_error: str
     stdout: bytes
     stderr: bytes
     hit: list[str]  # the limits that the command ran into and survived
     full: list[str]  # the tmpfs mounts that were full at the end
     usage: dict[str, float | None]
-    enforced: dict[str, tuple[float | None, str | None]]  # limit: (value, mechanism)
-    fallback: str | None  # why some default limits are not enforced by a cgroup
+    enforced: dict[str, tuple[Any, str | None]]  # limit: (value, mechanism)
+    violations: list[dict[str, Any]]
+    unlisted_violations: int
+    alert: str | None
+    warnings: list[str]
+    chain_head: str

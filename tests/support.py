@@ -7,14 +7,14 @@ import shutil
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import psutil
 import pytest
 
 import nsbox
-from nsbox import client, plan, verdict
+from nsbox import plan
 from nsbox.cgroups import layout
-from nsbox.policy import layers
 
 NSBOX = [sys.executable, "-m", "nsbox"]
 IS_ROOT = os.geteuid() == 0
@@ -74,16 +74,19 @@ def after_mounting(code):
 
 def weakened(command, change, **settings):
     """Run with a plan that `change` has taken a protection out of, to show what a probe finds."""
-    prepared = plan.prepare(plan.arguments(command), layers.resolve(settings))
-    change(prepared.plan)
-    stdio = {"streams": ["buffer"] * 3, "input": b"", "terminal": None}
-    with client.Connection(prepared.plan, stdio, None) as connection:
-        connection.receive()
-        return verdict.judge(prepared, connection.receive()[1])
+    prepare = plan.prepare
+
+    def prepare_and_change(*arguments):
+        prepared = prepare(*arguments)
+        change(prepared.plan)
+        return prepared
+
+    with mock.patch.object(plan, "prepare", prepare_and_change):
+        return nsbox.run(command, **settings)
 
 
 def without_filters(plan):
-    plan["command"]["filters"] = []
+    plan["command"]["filter"] = None
 
 
 def eventually(condition, what="the condition"):

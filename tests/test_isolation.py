@@ -213,10 +213,14 @@ def test_a_host_socket_is_out_of_reach_unless_its_folder_is_shown(tmp_path, monk
 def test_nothing_written_can_be_setuid_or_setgid(workspace, code):
     file = workspace / "f"
     workspace.chmod(0o700)
-    assert not sh(code, workspace=workspace).ok
+    live = {"workspace": workspace, "workspace_mode": "direct"}
+    assert not sh(code, **live).ok
     assert not file.exists() or not file.stat().st_mode & 0o6000
     file.unlink(missing_ok=True)
-    weakened(code, without_filters, workspace=workspace)
+    assert weakened(code, without_filters, workspace=workspace).ok
+    assert not file.stat().st_mode & 0o6000  # applying strips the bits too
+    file.unlink()
+    weakened(code, without_filters, **live)
     assert file.stat().st_mode & 0o6000
     file.unlink()
 
@@ -226,12 +230,17 @@ def test_an_existing_setuid_file_cannot_be_rewritten(workspace, probe, run_probe
     file.parent.mkdir()
     file.write_text("original")
     file.chmod(0o4700)
-    assert "Read-only" in run_probe("map-write", "deep/program", workspace=workspace).stderr
+    live = {"workspace": workspace, "workspace_mode": "direct"}
+    assert "Read-only" in run_probe("map-write", "deep/program", **live).stderr
     assert file.read_text() == "original"
     with pytest.raises(nsbox.PolicyError, match="setuid"):
         nsbox.run(["true"], read_write=[file])
     outside([probe, "map-write", file])
     assert (file.read_text(), file.stat().st_mode & 0o4000) == ("Xriginal", 0o4000)
+    file.write_text("original")
+    file.chmod(0o4700)
+    assert run_probe("map-write", "deep/program", workspace=workspace).ok
+    assert (file.read_text(), file.stat().st_mode & 0o4000) == ("Xriginal", 0)
     file.unlink()
 
 
@@ -242,4 +251,6 @@ def test_a_file_with_capabilities_cannot_be_rewritten(workspace, run_probe):
     file.chmod(0o700)
     assert run_probe("map-write", "program", workspace=workspace).ok
     outside(["setcap", "cap_net_bind_service=ep", file])
-    assert "Read-only" in run_probe("map-write", "program", workspace=workspace).stderr
+    assert (
+        "Read-only" in run_probe("map-write", "/w/program", read_write=[(workspace, "/w")]).stderr
+    )

@@ -32,11 +32,12 @@ def version():
 
 def test_the_defaults(request):
     by = "cgroup-v2" if request.config.option.guest else f"cgroup-v{version()}"
-    assert nsbox.run(["true"]).enforced["limits"] == {
+    limits = nsbox.run(["true"]).enforced["limits"]
+    assert {name: limit for name, limit in limits.items() if limit["by"]} == {
         "memory": {"value": 512 * MIB, "by": by},
         "cpus": {"value": 1, "by": by},
         "pids": {"value": 100, "by": by},
-        "cpu_time": {"value": None, "by": None},
+        "max_total_size": {"value": 4096 * MIB, "by": "polling"},
         "open_files": {"value": 1024, "by": "rlimit"},
         "timeout": {"value": 120, "by": "supervisor"},
         "max_output": {"value": MIB, "by": "supervisor"},

@@ -96,7 +96,7 @@ def test_a_planted_link_leads_no_mount_astray(workspace, tmp_path):
     (secret / "key").write_text("key")
     (workspace / "data").symlink_to(secret)
     for setting in "read_only", "read_write":
-        with pytest.raises(nsbox.PolicyError, match="leads out of a folder"):
+        with pytest.raises(nsbox.PolicyError, match="is in a folder that sandboxes can write to"):
             sh("true", workspace=workspace, **{setting: [f"{workspace}/data:/data"]})
     with pytest.raises(nsbox.SetupError, match="a symbolic link is in the way"):
         sh("true", workspace=workspace, tmpfs=["/workspace/data/new"])

@@ -12,7 +12,8 @@ from support import need, output, outside, weakened, without_filters
 from nsbox.linux import calls
 from nsbox.linux.process import NAMESPACES
 from nsbox.seccomp import rules
-from nsbox.seccomp.compiler import compile_filter, number_of
+from nsbox.seccomp.compiler import compile_chain
+from nsbox.seccomp.names import number_of
 
 REFUSED = [
     *("ptrace", "process_vm_readv", "process_vm_writev", "pidfd_getfd", "kexec_load"),
@@ -31,7 +32,7 @@ def call(name, *arguments):
 
 @pytest.fixture
 def errors(run_probe):
-    return lambda *specs, **settings: run_probe("calls", *specs, **settings).stdout.split()
+    return lambda *specs: run_probe("calls", *specs, max_violations=None).stdout.split()
 
 
 @pytest.fixture
@@ -51,10 +52,12 @@ def test_dangerous_calls_are_refused(errors):
 def test_it_is_the_filter_that_refuses_them(errors_under):
     """The kernel gives many of them EPERM too, so make the filter answer with a rare error."""
     guard = rules.guard()
-    marked = tuple(msgspec.structs.replace(rule, action="EOWNERDEAD") for rule in guard.rules)
-    code = compile_filter(msgspec.structs.replace(guard, rules=marked))
+    marked = tuple(
+        msgspec.structs.replace(rule, action="EOWNERDEAD", severity=None) for rule in guard.rules
+    )
+    code = compile_chain((msgspec.structs.replace(guard, rules=marked),))
     specs = [call(name) for name in REFUSED + ABSENT]
-    filtered = errors_under(lambda plan: plan["command"].update(filters=[code]), *specs)
+    filtered = errors_under(lambda plan: plan["command"].update(filter=code), *specs)
     assert filtered == ["EOWNERDEAD"] * len(specs)
     unfiltered = errors_under(without_filters, *specs)
     assert len(unfiltered) == len(specs)

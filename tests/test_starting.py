@@ -162,7 +162,11 @@ def test_a_missing_interpreter_for_the_helpers_stops_the_run():
 @pytest.mark.root
 def test_root_is_refused_a_live_bind_that_cannot_be_id_mapped(workspace):
     ramfs = after_mounting(f"mount -t ramfs none {workspace}")
-    assert "cannot id-map" in refusal("exec", "-w", workspace, "true", before=ramfs)
+    assert "cannot id-map" in refusal("exec", "--rw", workspace, "true", before=ramfs)
+    on_a_copy = cli("exec", "--json", "-w", workspace, "touch", "f", before=ramfs)
+    assert json.loads(on_a_copy.stdout)["changes"] == [
+        {"path": "f", "kind": "added", "applied": True}
+    ]
     assert cli("exec", "-w", workspace, "--workspace-mode=ro", "true", before=ramfs).returncode == 0
 
 

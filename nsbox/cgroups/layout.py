@@ -6,6 +6,7 @@ import errno
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from nsbox.errors import SetupError
@@ -81,6 +82,7 @@ def discover(parent: str | None = None) -> Layout:
     """Find a home for each controller: below `parent` if one is named, else near this process."""
     homes: list[Home] = []
     problems = {name: f"no {name} controller is mounted" for name in _V1 | _V2}
+    problems["io"] = "it needs the io controller of cgroup v2"
     hierarchies = list(locate())
     name = None if parent is None else _hierarchy_path(parent, hierarchies)
     on_v1 = {controller for mount, _ in hierarchies for controller in mount.controllers}
@@ -105,7 +107,7 @@ def discover(parent: str | None = None) -> Layout:
             problem = f"{path} does not enable the controller for its children"
             if wanted & _words(f"{path}/cgroup.controllers") - usable:
                 problem = f"{path} holds processes, so it cannot enable controllers"
-        problems.update(dict.fromkeys(wanted, problem))
+        problems.update(dict.fromkeys(wanted - ({"io"} if on_v1 else set()), problem))
         for controller in usable:
             del problems[controller]
         if usable:
@@ -182,3 +184,28 @@ def adopt(pid: int) -> Layout:
     os.mkdir(f"{path}/launcher")
     kernelfs.write(f"{path}/launcher/cgroup.procs", pid)
     return discover(path)
+
+
+def clear_root() -> str:
+    """Move the processes of a container's root cgroup to a leaf, and enable its controllers."""
+    mount, own = next(((m, path) for m, path in locate() if m.version == 2), (None, ""))
+    # The host's real root has no type, and is exempt from the rule about processes.
+    if mount is None or own != mount.path or not os.path.exists(f"{own}/cgroup.type"):
+        return "nothing to fix: this is not the root cgroup of a container on cgroup v2"
+    if systemd_is_running():
+        return "nothing to fix: systemd manages this cgroup"
+    try:
+        os.makedirs(f"{own}/init", exist_ok=True)
+        for _ in range(100):  # they may be forking
+            for pid in (left := kernelfs.read(f"{own}/cgroup.procs").split()):
+                if pid == "0":
+                    raise OSError(errno.EBUSY, "it holds a process from outside this container")
+                with suppress(ProcessLookupError):
+                    kernelfs.write(f"{own}/init/cgroup.procs", pid)
+            if not left:
+                break
+    except OSError as error:
+        remedy = "run this as root in a privileged container"
+        raise SetupError(f"cannot prepare {own}: {error.strerror}; {remedy}") from error
+    enable_controllers(own)
+    return f"moved the processes of {own} to {own}/init, and enabled its controllers"

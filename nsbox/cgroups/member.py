@@ -31,6 +31,12 @@ class Member(ABC):
     def limit_pids(self, count: int) -> None:
         self._write("pids.max", count)
 
+    def limit_cpuset(self, cpus: tuple[int, ...]) -> None:
+        self._write("cpuset.cpus", ",".join(map(str, cpus)))
+
+    def limit_io(self, bandwidth: int | None, operations: int | None) -> None:
+        raise NotImplementedError  # only v2 has the io controller
+
     def refused_forks(self) -> int:
         return self._counters("pids.events")["max"]
 
@@ -44,6 +50,9 @@ class Member(ABC):
     @abstractmethod
     def limit_memory(self, size: int) -> bool:
         """Returns whether swap is ruled out too."""
+
+    @abstractmethod
+    def reserve_memory(self, size: int) -> None: ...
 
     @abstractmethod
     def limit_cpus(self, cpus: float) -> None: ...

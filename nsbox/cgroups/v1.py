@@ -26,6 +26,9 @@ class V1(Member):
         self._write("memory.swappiness", 0)
         return self._write_if_present("memory.memsw.limit_in_bytes", size)
 
+    def reserve_memory(self, size: int) -> None:
+        self._write("memory.soft_limit_in_bytes", size)
+
     def limit_cpus(self, cpus: float) -> None:
         try:
             self._write("cpu.cfs_quota_us", round(cpus * CPU_PERIOD))  # the default period

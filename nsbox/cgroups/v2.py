@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import errno
+import glob
+
 from nsbox.cgroups.member import CPU_PERIOD, Member
+from nsbox.linux import kernelfs
 
 
 class V2(Member):
@@ -16,6 +20,27 @@ class V2(Member):
         super().create()
         if "memory" in self.home.controllers:
             self._write("memory.oom.group", 1)
+
+    def reserve_memory(self, size: int) -> None:
+        self._write("memory.low", size)
+
+    def limit_cpuset(self, cpus: tuple[int, ...]) -> None:
+        super().limit_cpuset(cpus)
+        # Given CPUs that its parent lacks, v2 quietly uses the parent's.
+        if self._read("cpuset.cpus.effective") != self._read("cpuset.cpus"):
+            raise OSError(errno.EINVAL, "its parent lacks those CPUs", f"{self.path}/cpuset.cpus")
+
+    def limit_io(self, bandwidth: int | None, operations: int | None) -> None:
+        size, count = bandwidth or "max", operations or "max"
+        disks = [kernelfs.read(path) for path in glob.glob("/sys/block/*/dev")]
+        if not disks:
+            raise OSError(errno.ENODEV, "no disk is listed there", "/sys/block")
+        for disk in disks:
+            try:
+                self._write("io.max", f"{disk} rbps={size} wbps={size} riops={count} wiops={count}")
+            except OSError as error:
+                if error.errno != errno.ENODEV:  # a hidden path to another disk, or one just gone
+                    raise
 
     def limit_cpus(self, cpus: float) -> None:
         self._write("cpu.max", f"{round(cpus * CPU_PERIOD)} {CPU_PERIOD}")

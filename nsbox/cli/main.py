@@ -13,7 +13,9 @@ from nsbox import __version__, text
 from nsbox.cli.messages import REFUSED, say
 from nsbox.errors import Error
 
-_COMMANDS = {"exec": "execute"}  # name: module, imported on use
+_COMMANDS = {"exec": "execute"} | {  # name: module, imported on use
+    name: name for name in ("policy", "doctor", "changes", "quarantine", "audit", "metrics")
+}
 
 
 class _Commands(click.Group):
@@ -64,6 +66,9 @@ def main() -> NoReturn:
     try:
         status = _nsbox.main(prog_name="nsbox", standalone_mode=False)
     except click.ClickException as error:
+        if error.format_message().startswith("Usage:"):  # a group with no subcommand
+            error.show()
+            sys.exit(status)
         say(" ".join(error.format_message().split()))
     except (Error, OSError) as error:
         say(str(error))

@@ -20,6 +20,7 @@ from nsbox.cli.messages import say
 from nsbox.linux.calls import syscall
 
 CHUNK = 1 << 16
+_EVIDENCE = 1 << 20
 _PAGE = 4096
 _LARGEST_PIPE = 1 << 20
 
@@ -51,7 +52,7 @@ class Output:
 
     def __init__(self, source: int, sink: int, ended: int, owned: bool = True) -> None:
         self._source, self._sink, self._ended, self._owned = source, sink, ended, owned
-        self.last_words = b""
+        self.first_words, self.last_words = bytearray(), b""  # for the quarantine, and for hints
         self.failed = False
         os.set_blocking(source, False)
         self.thread = spawn(self._run)
@@ -83,6 +84,7 @@ class Output:
             raise
         if not chunk:
             raise EOFError
+        self.first_words += chunk[: _EVIDENCE - len(self.first_words)]
         self.last_words = self.last_words[-256:] + chunk[-_PAGE:]
         write_all(self._sink, chunk)
         return len(chunk)

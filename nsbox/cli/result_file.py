@@ -19,7 +19,7 @@ class ResultFile:
 
     def __init__(self, path: str, files: Filesystem) -> None:
         untrusted = shares.untrusted_folders(files)
-        way = shares.resolve("--result", path, untrusted)
+        way = shares.resolve("--result", path, untrusted, writing=True)
         self.path = path
         self._created = None if os.path.exists(path) else way.real
         # /dev/stderr and the like may be a log that others are writing to as well.

@@ -14,6 +14,8 @@ from nsbox.cli import relay
 from nsbox.cli.messages import say
 from nsbox.cli.terminal import Terminal
 from nsbox.client import Connection
+from nsbox.runner import Front
+from nsbox.text import printable
 
 if TYPE_CHECKING:
     from nsbox.wire import Outcome, Stdio, Stream
@@ -24,7 +26,7 @@ _TO_PROCESS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM
 _JOB_CONTROL = signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH
 
 
-class Session:
+class Session(Front):
     def __init__(self, capture: bool) -> None:
         terminals = [fd for fd in ((0,) if capture else (0, 1, 2)) if os.isatty(fd)]
         self._terminal = Terminal(terminals) if terminals else None
@@ -35,7 +37,9 @@ class Session:
             self._streams[1:] = "buffer", "buffer"
         elif 1 not in terminals and os.path.sameopenfile(1, 2):
             self._streams[2] = "stdout"  # two pipes would lose the order
-        self._outputs: list[relay.Output] = []
+        self._outputs: dict[str, relay.Output] = {}
+        self._said: set[str] = set()
+        self._received: set[int] = set()
         self._threads: list[threading.Thread] = []
         self._undelivered = False
         self.has_terminal = bool(terminals)
@@ -45,13 +49,30 @@ class Session:
         terminal = self._terminal.description() if self._terminal else None
         return {"streams": self._streams, "input": b"", "terminal": terminal}
 
-    @property
-    def last_words(self) -> bytes:
-        return b"".join(output.last_words for output in self._outputs)
+    def streamed(self) -> dict[str, bytes]:
+        found = {name: bytes(output.first_words) for name, output in self._outputs.items()}
+        shown = {"terminal": "stderr" if "stdout" in found else "stdout"}
+        errors = next(
+            (self._outputs[n] for n in ("stderr", "terminal", "stdout") if n in found), None
+        )
+        found = {shown.get(name, name): data for name, data in found.items() if data}
+        return found | {"last": errors.last_words if errors else b""}
+
+    def say(self, message: str) -> None:
+        if (message := printable(message)) not in self._said:
+            self._said.add(message)
+            say(message)
+
+    def pass_on_interrupt(self) -> None:
+        """A shell leaves its loop at Ctrl-C only if it gets the signal and its child dies of it."""
+        typed = self._terminal is not None and signal.SIGINT in self._terminal.typed
+        if typed or signal.SIGINT in self._received:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            os.kill(0 if typed else os.getpid(), signal.SIGINT)
 
     @property
     def lost_output(self) -> bool:
-        return self._undelivered or any(output.failed for output in self._outputs)
+        return self._undelivered or any(output.failed for output in self._outputs.values())
 
     def deliver(self, fd: int, line: str, name: str) -> None:
         try:
@@ -86,12 +107,11 @@ class Session:
                 kind, content, fds = connection.receive()
                 if kind == "started":
                     if content:
-                        say(content)
+                        self.say(content)
                     self._connect(fds, ended)
                 elif kind == "stopped":
-                    if self.interactive:
-                        self._suspend(connection)
-                else:
+                    self._on_stopped(connection)
+                elif kind == "result":
                     outcome: Outcome = content
                     return outcome
 
@@ -101,27 +121,37 @@ class Session:
             if stream == 0:
                 self._threads.append(relay.Input(fd, ended).thread)
             else:
-                self._outputs.append(relay.Output(fd, stream, ended))
+                self._outputs["stdout" if stream == 1 else "stderr"] = relay.Output(
+                    fd, stream, ended
+                )
         if self._terminal:
-            self._outputs.append(self._terminal.connect(fds[-1], ended))
-        self._threads += [output.thread for output in self._outputs]
+            self._outputs["terminal"] = self._terminal.connect(fds[-1], ended)
+        self._threads += [output.thread for output in self._outputs.values()]
 
     def _on_signal(self, connection: Connection, number: int) -> None:
+        self._received.add(number)
         if number == signal.SIGTSTP:
             connection.signal(number, "group")
-            if not self.interactive:  # there, the command stopping is what suspends nsbox
-                self._suspend(connection)
+            self._suspend(connection, os.getpid())
         elif number not in _JOB_CONTROL:
             connection.signal(number, "group" if number in _TO_GROUP else "process")
         elif self._terminal:
             self._terminal.resume()
 
-    def _suspend(self, connection: Connection) -> None:
+    def _on_stopped(self, connection: Connection) -> None:
+        """Only after a Ctrl-Z, or a sandbox could stop the caller's whole job at will."""
+        if self._terminal and signal.SIGTSTP in self._terminal.typed:
+            self._terminal.typed.discard(signal.SIGTSTP)
+            self._suspend(connection, 0)  # the group, as the raw terminal did not signal it
+        elif self.interactive:  # nobody else could wake it
+            connection.signal(signal.SIGCONT, "group")
+
+    def _suspend(self, connection: Connection, whom: int) -> None:
         """Stop as the command has, and continue it when the shell continues this process."""
         if self._terminal:
             self._terminal.release()
         handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTSTP)
+        os.kill(whom, signal.SIGTSTP)
         signal.signal(signal.SIGTSTP, handler)
         if self._terminal:
             self._terminal.resume()

@@ -31,6 +31,7 @@ class Terminal:
         self._saved: list[Any] | None = None
         self._lock = threading.Lock()
         self._closed = False
+        self.typed: set[int] = set()  # the signals whose keys were relayed raw
         self.interactive = fds[:2] == [0, 1]
 
     def description(self) -> tuple[bytes, bytes]:
@@ -94,7 +95,14 @@ class Terminal:
                 with suppress(OSError):
                     if _in_foreground():
                         keys = os.read(0, relay.CHUNK) or termios.tcgetattr(0)[6][termios.VEOF]
+                        self._note(keys)
                         relay.write_all(self._master, keys)
+
+    def _note(self, keys: bytes) -> None:
+        if saved := self._saved:
+            for number, key in (signal.SIGINT, termios.VINTR), (signal.SIGTSTP, termios.VSUSP):
+                if saved[6][key] in keys:
+                    self.typed.add(number)
 
 
 def _in_foreground() -> bool:

@@ -1,7 +1,7 @@
 """All the code that runs between fork and exec.
 
     launcher (main.py)      one per supervisor; only clones, and never sees a job
-      init (init.py)        PID 1: builds the root (root.py), reaps, forwards signals
+      init (init.py)        PID 1: builds the root (root.py), reaps, counts writes (quota.py)
         command (command.py)  confines itself and execs
 
 Every sandbox copies the launcher's heap, so this package imports next to nothing. It imports

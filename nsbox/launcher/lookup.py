@@ -27,9 +27,9 @@ def find(name: bytes, env: list[bytes]) -> bytes:
     return unusable or b"\0" + name
 
 
-def explain(program: bytes, code: int) -> tuple[int, str]:
+def explain(program: bytes, code: int, restricted: bool) -> tuple[int, str]:
     """The exit status and the reason for an exec that failed with errno `code`."""
-    name = os.fsdecode(program.lstrip(b"\0"))
+    name = os.fsdecode(program.lstrip(b"\0")[:4096])
     if program.startswith(b"\0"):
         return 127, f"{name}: command not found in the sandbox"
     if code in (errno.ENOENT, errno.ENOTDIR):
@@ -44,6 +44,8 @@ def explain(program: bytes, code: int) -> tuple[int, str]:
         and os.statvfs(program).f_flag & os.ST_NOEXEC
     ):
         return 126, f"{name}: cannot execute: it is on a noexec mount"
+    if code == errno.EACCES and restricted and os.access(program, os.X_OK):
+        return 126, f"{name}: cannot execute: it or its interpreter is not in `executables`"
     return 126, f"{name}: cannot execute: {os.strerror(code)}"
 
 
@@ -54,7 +56,7 @@ def _what_is_missing(path: bytes, depth: int) -> str:
     if not os.path.isfile(path):
         return "not found in the sandbox"
     try:
-        role, needed = _needs(path)
+        role, needed = needs(path)
     except (OSError, OverflowError):
         needed = b""
     if not needed or not depth:
@@ -62,7 +64,7 @@ def _what_is_missing(path: bytes, depth: int) -> str:
     return f"its {role} {os.fsdecode(needed)}: {_what_is_missing(needed, depth - 1)}"
 
 
-def _needs(path: bytes) -> tuple[str, bytes]:
+def needs(path: bytes) -> tuple[str, bytes]:
     """The interpreter of a script, or the loader of a 64-bit ELF file."""
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
         head = file.read(4096)

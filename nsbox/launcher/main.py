@@ -57,8 +57,9 @@ def _clone_init(
         finally:
             os._exit(0)
     try:
-        with step("map the sandbox user"):
-            process.write_id_maps(pid, uids, gids)
+        if flags:
+            with step("map the sandbox user"):
+                process.write_id_maps(pid, [(*uids, 1)], [(*gids, 1)])
         # Init waits for its job, which the supervisor sends only on hearing this.
         control.report("cloned", fds=[pidfd])
     finally:

@@ -5,32 +5,60 @@ from __future__ import annotations
 import errno
 import os
 
-from nsbox.launcher.steps import step
+from nsbox.launcher.steps import OVERLAY_STEP, step
 from nsbox.linux import mounts
 from nsbox.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
 from nsbox.linux.paths import is_folder, open_beneath, open_exact, open_in_root
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from nsbox.wire import Op
+    from nsbox.wire import Op, Stage
 
 
-def open_sources(ops: list[Op], trees: list[int]) -> list[int]:
-    """A detached mount for each bind, in order. `trees` are those that the supervisor opened."""
+class Place:
+    """What init keeps of the root. Descriptors, as the policy may hide any path."""
+
+    def __init__(self) -> None:
+        self.scratch: dict[bytes, int] = {}  # each tmpfs
+        self.proc = self.devpts = -1
+        self.stage: int | None = None
+
+
+def open_sources(
+    ops: list[Op], trees: list[int], stage: Stage | None
+) -> tuple[list[int], int | None]:
+    """A detached mount for each bind, in order, and one of the stage's files.
+
+    `trees` are those that a root caller's supervisor has opened.
+    """
     given = iter(trees)
     sources = []
     for op in ops:
         if op[0] == "bind":
             _, _, source, flags, opener = op
             with step("open", source):
-                tree = next(given) if trees and opener != "init" else mounts.clone_path(source)
+                if trees and opener != "init":
+                    tree = next(given)
+                elif opener == "stage":
+                    tree = _open_stage(source, stage)
+                else:
+                    tree = mounts.clone_path(source)
                 mounts.restrict(tree, flags)
             sources.append(tree)
-    return sources
+    with step("open the workspace's stage"):
+        return sources, mounts.clone_path(stage["folder"] + b"/files") if stage else None
 
 
-def enter(ops: list[Op], sources: list[int]) -> dict[bytes, int]:
-    """Build the root and pivot into it. Returns a descriptor for each writable tmpfs."""
+def _open_stage(workspace: bytes, stage: Stage | None) -> int:
+    assert stage
+    if not stage["overlay"]:
+        return mounts.clone_path(stage["folder"] + b"/files")
+    with step(OVERLAY_STEP):
+        return mounts.new_overlay(open_exact(workspace), stage["folder"], privileged=False)
+
+
+def enter(ops: list[Op], sources: list[int]) -> Place:
+    """Build the root and pivot into it."""
     with step("create the root"):
         builder = _Builder(sources)
     for kind, path, *arguments in ops:
@@ -40,7 +68,7 @@ def enter(ops: list[Op], sources: list[int]) -> dict[bytes, int]:
         mounts.restrict(builder.root, RDONLY, recursive=False)
         mounts.pivot_into(builder.root)
         builder.close()
-    return builder.scratch
+    return builder.place
 
 
 _NOT_OURS = "It does not exist, and nsbox creates nothing in your folders"
@@ -60,24 +88,24 @@ class _Builder:
 
     def __init__(self, sources: list[int]) -> None:
         self._sources = iter(sources)
-        self.scratch: dict[bytes, int] = {}
-        # The stage holds the root and the empty things that masks are made of. It covers the
+        self.place = Place()
+        # The scaffold holds the root and the empty things that masks are made of. It covers the
         # old /proc, which is sure to exist, and leaves with the old root.
-        self._stage = mounts.new_filesystem(b"tmpfs", NOSUID | NODEV, {b"mode": b"755"})
+        self._scaffold = mounts.new_filesystem(b"tmpfs", NOSUID | NODEV, {b"mode": b"755"})
         old_proc = open_exact(b"/proc")
-        mounts.attach(self._stage, old_proc)
+        mounts.attach(self._scaffold, old_proc)
         os.close(old_proc)
-        os.mkdir("root", 0o755, dir_fd=self._stage)
-        os.mkdir("folder", 0o555, dir_fd=self._stage)
-        os.mknod("file", 0o444, dir_fd=self._stage)
-        self.root = mounts.clone_tree(self._stage, b"root")
-        mounts.attach(self.root, self._stage, b"root")
+        os.mkdir("root", 0o755, dir_fd=self._scaffold)
+        os.mkdir("folder", 0o555, dir_fd=self._scaffold)
+        os.mknod("file", 0o444, dir_fd=self._scaffold)
+        self.root = mounts.clone_tree(self._scaffold, b"root")
+        mounts.attach(self.root, self._scaffold, b"root")
         # The folders that this sandbox made. Nothing is ever created in any other.
         self._own = {b"": self.root}
         self._foreign: set[bytes] = set()
 
     def close(self) -> None:
-        for fd in {self._stage, *self._own.values()} - set(self.scratch.values()):
+        for fd in {self._scaffold, *self._own.values()} - set(self.place.scratch.values()):
             os.close(fd)
 
     def file(self, path: bytes, content: bytes) -> None:
@@ -95,16 +123,18 @@ class _Builder:
 
     def proc(self, path: bytes) -> None:
         self._mount_foreign(mounts.new_filesystem(b"proc", NOSUID | NODEV | NOEXEC, {}), path)
+        self.place.proc = open_beneath(self.root, path, os.O_RDONLY)
 
     def devpts(self, path: bytes) -> None:
         # Terminals come out of one pool for the whole host.
-        options = {b"ptmxmode": b"666", b"mode": b"620", b"max": b"256"}
+        options: dict[bytes, bytes | None] = {b"ptmxmode": b"666", b"mode": b"620", b"max": b"256"}
         self._mount_foreign(mounts.new_filesystem(b"devpts", NOSUID | NOEXEC, options), path)
+        self.place.devpts = open_beneath(self.root, path)
 
-    def tmpfs(self, path: bytes, flags: int, options: dict[bytes, bytes]) -> None:
+    def tmpfs(self, path: bytes, flags: int, options: dict[bytes, bytes | None]) -> None:
         tree = mounts.new_filesystem(b"tmpfs", flags, options)
         self._mount(tree, path)
-        self._own[path] = self.scratch[path] = tree
+        self._own[path] = self.place.scratch[path] = tree
 
     def pin(self, path: bytes, flags: int = 0) -> None:
         """A mount point cannot be renamed or removed, so bind the path onto itself."""
@@ -121,7 +151,7 @@ class _Builder:
             return
         if os.path.samestat(os.fstat(target), os.fstat(self.root)):
             raise OSError(errno.EINVAL, "It is the root")
-        empty = mounts.clone_tree(self._stage, b"folder" if is_folder(target) else b"file")
+        empty = mounts.clone_tree(self._scaffold, b"folder" if is_folder(target) else b"file")
         _cover(target, empty, RDONLY | NOEXEC)
 
     def _mount_foreign(self, tree: int, path: bytes) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+OVERLAY_STEP = "mount an overlay"  # the one failure that has a fall-back
+
 
 class StepError(Exception):
     """`args` is what the supervisor is told: step, subject, errno, cause."""
@@ -25,4 +27,4 @@ class step:
         code, cause = 0, repr(error)
         if isinstance(error, OSError):
             code, cause = error.errno or 0, error.strerror or cause
-        raise StepError(self.name, os.fsdecode(self.subject), code, cause)
+        raise StepError(self.name, os.fsdecode(self.subject[:4096]), code, cause)

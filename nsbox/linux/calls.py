@@ -18,11 +18,15 @@ _SHARED = {
     "close_range": 436,
     "openat2": 437,
     "mount_setattr": 442,
+    "landlock_create_ruleset": 444,
+    "landlock_add_rule": 445,
+    "landlock_restrict_self": 446,
 }
 _MACHINES = {
     "x86_64": {
         "write": 1,
         "rt_sigaction": 13,
+        "sendmsg": 46,
         "clone": 56,
         "execve": 59,
         "capset": 126,
@@ -46,6 +50,7 @@ _MACHINES = {
         "unshare": 97,
         "rt_sigaction": 134,
         "prctl": 167,
+        "sendmsg": 211,
         "clone": 220,
         "execve": 221,
         "seccomp": 277,

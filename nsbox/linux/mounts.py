@@ -12,7 +12,7 @@ _IDMAP = 0x100000
 _PRIVATE = 1 << 18
 _AT_NOFOLLOW, _AT_EMPTY_PATH, _AT_RECURSIVE = 0x100, 0x1000, 0x8000
 _OPEN_TREE_CLONE = 1
-_FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 1, 6
+_FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 0, 1, 6
 _MOVE_FROM_FD, _MOVE_TO_FD = 0x04, 0x40
 _MNT_DETACH = 2
 
@@ -45,16 +45,34 @@ def _setattr(tree: int, attr: bytes, recursive: bool) -> None:
     syscall("mount_setattr", tree, b"", flags, attr, len(attr))
 
 
-def new_filesystem(kind: bytes, flags: int, options: dict[bytes, bytes]) -> int:
+def new_filesystem(kind: bytes, flags: int, options: dict[bytes, bytes | None]) -> int:
     """A detached mount of a fresh file system."""
     context = syscall("fsopen", kind, 1)
     try:
         for key, value in {b"source": kind, **options}.items():
-            syscall("fsconfig", context, _FSCONFIG_SET_STRING, key, value)
+            how = _FSCONFIG_SET_FLAG if value is None else _FSCONFIG_SET_STRING
+            syscall("fsconfig", context, how, key, value)
         syscall("fsconfig", context, _FSCONFIG_CMD_CREATE)
         return syscall("fsmount", context, 1, flags)
     finally:
         os.close(context)
+
+
+def new_overlay(lower: int, stage: bytes, privileged: bool) -> int:
+    """An overlay of `lower`, which it closes, with the upper layer `stage`/files."""
+    layers = {b"lowerdir": lower}
+    try:
+        layers[b"upperdir"] = open_exact(stage + b"/files")
+        layers[b"workdir"] = open_exact(stage + b"/work")
+        # By descriptor, as a comma or a colon in a path would be read as a separator.
+        options: dict[bytes, bytes | None] = {k: b"/proc/self/fd/%d" % v for k, v in layers.items()}
+        # Each changed file is whole in the upper layer. Volatile, or unmounting syncs the disk.
+        options |= {b"index": b"off", b"metacopy": b"off", b"volatile": None}
+        options |= {b"redirect_dir": b"on"} if privileged else {b"userxattr": None}
+        return new_filesystem(b"overlay", NOSUID | NODEV, options)
+    finally:
+        for fd in layers.values():
+            os.close(fd)
 
 
 def attach(tree: int, target: int, name: bytes = b"") -> None:

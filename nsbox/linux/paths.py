@@ -9,6 +9,7 @@ import stat
 from nsbox.linux.calls import syscall, words
 
 AT_FDCWD = -100
+READ_SAFELY = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
 _NO_MAGICLINKS, _NO_SYMLINKS, _BENEATH, _IN_ROOT = 0x02, 0x04, 0x08, 0x10
 
 
@@ -39,10 +40,20 @@ def open_in_root(root: int, path: bytes) -> int:
 
 def read_regular(path: bytes, limit: int) -> bytes:
     """Read the start of a resolved host path. A FIFO or a device is an error, never a wait."""
-    with open(open_exact(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
-        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-            raise OSError(errno.EINVAL, "Not a regular file", os.fsdecode(path))
+    with open(_regular(open_exact(path, READ_SAFELY), path), "rb") as file:
         return file.read(limit)
+
+
+def open_regular(folder: int, path: bytes) -> int:
+    """Open a regular file below a folder for reading."""
+    return _regular(open_beneath(folder, path, READ_SAFELY), path)
+
+
+def _regular(fd: int, path: bytes) -> int:
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise OSError(errno.EINVAL, "Not a regular file", os.fsdecode(path))
+    return fd
 
 
 def is_folder(fd: int) -> bool:

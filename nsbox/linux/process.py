@@ -18,11 +18,12 @@ NAMESPACES = {
     "uts": 0x04000000,
     "cgroup": 0x02000000,
 }
-CAP_KILL = 1 << 5
+IdMap = list[tuple[int, int, int]]  # first id inside, first id outside, count
+CAP_DAC_READ_SEARCH, CAP_KILL = 1 << 2, 1 << 5
 _SIGKILL, _SIGCHLD, _SIGSTOP = 9, 17, 19
 _CLONE_PIDFD = 0x1000
 _PR_SET_DUMPABLE, _PR_SET_NAME, _PR_CAPBSET_DROP, _PR_SET_SECUREBITS = 4, 15, 24, 28
-_PR_SET_NO_NEW_PRIVS = 38
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 36, 38
 _SECBITS_NOROOT_LOCKED = 0b11
 _CAPABILITY_VERSION_3 = 0x20080522
 
@@ -41,11 +42,18 @@ def unshare(flags: int) -> None:
     syscall("unshare", flags)
 
 
-def write_id_maps(pid: int, uids: tuple[int, int], gids: tuple[int, int]) -> None:
-    """Map one user and one group, each given as (inside, outside)."""
+def write_id_maps(pid: int | str, uids: IdMap, gids: IdMap) -> None:
     kernelfs.write(f"/proc/{pid}/setgroups", "deny")
-    kernelfs.write(f"/proc/{pid}/uid_map", f"{uids[0]} {uids[1]} 1")
-    kernelfs.write(f"/proc/{pid}/gid_map", f"{gids[0]} {gids[1]} 1")
+    for name, ranges in ("uid_map", uids), ("gid_map", gids):
+        kernelfs.write(f"/proc/{pid}/{name}", "\n".join("%d %d %d" % each for each in ranges))  # noqa: UP031
+
+
+def adopt_orphans() -> None:
+    syscall("prctl", _PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    syscall("prctl", _PR_SET_PDEATHSIG, _SIGKILL)
 
 
 def set_undumpable() -> None:
@@ -71,11 +79,6 @@ def empty_bounding_set() -> None:
 def keep_capabilities(mask: int) -> None:
     """Drop all others. Emptying the inheritable set empties the ambient one too."""
     syscall("capset", words(_CAPABILITY_VERSION_3), words(mask | mask << 32, 0, 0))
-
-
-def load_seccomp(program: bytes) -> None:
-    address = ctypes.cast(ctypes.c_char_p(program), ctypes.c_void_p).value or 0
-    syscall("seccomp", 1, 0, words(len(program) // 8, address))
 
 
 def close_on_exec(first: int) -> None:

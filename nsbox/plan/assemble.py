@@ -5,36 +5,35 @@ from __future__ import annotations
 import math
 import os
 import resource
+import stat
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nsbox.errors import PolicyError, SetupError
 from nsbox.linux import calls, kernelfs
 from nsbox.linux.process import NAMESPACES
-from nsbox.plan import python, system
-from nsbox.plan.shares import WORKSPACE, Shares
+from nsbox.plan import environment, guards, python, system
+from nsbox.plan.shares import Shares
 from nsbox.policy import values
 from nsbox.policy.layers import Effective
 from nsbox.policy.model import Policy
-from nsbox.seccomp import rules
-from nsbox.seccomp.compiler import compile_filter
+from nsbox.policy.values import Tmpfs
+from nsbox.seccomp import chain, compiler
+from nsbox.text import printable
 
 if TYPE_CHECKING:
     from nsbox.wire import Limits, Plan
 
-_HOME = "/home/sandbox"
-_PATH = "/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"
-# GNU nproc obeys the first, so `make -j$(nproc)` follows the CPU limit too.
-_THREAD_COUNTS = (
-    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS"),
-    *("GOMAXPROCS", "RAYON_NUM_THREADS", "CARGO_BUILD_JOBS", "PYTHON_CPU_COUNT"),
-)
+_HARD_OPEN_FILES = 4096
+_PAGE = 4096
 
 
 class Prepared(NamedTuple):
     plan: Plan
     enforced: dict[str, Any]  # the part of Result.enforced that has no fall-back
     warnings: list[str]
+    workspace: str | None
+    secrets: list[str]  # the values of variables, which no log may hold
 
 
 def arguments(command: object) -> list[bytes]:
@@ -63,55 +62,131 @@ def prepare(argv: list[bytes], effective: Effective, protected: Sequence[str] = 
 
 def _prepare(argv: list[bytes], effective: Effective, protected: Sequence[str]) -> Prepared:
     policy = effective.policy
-    cpus = policy.resources.cpus
-    threads = None if cpus is None else min(math.ceil(cpus), len(os.sched_getaffinity(0)))
-    uid, gid, hostname = 1000, 1000, "sandbox"
-
-    shares = Shares(policy.filesystem)
-    scratch = policy.filesystem.tmpfs
-    tree = system.new_tree(shares.rootfs, scratch, threads, uid=uid, gid=gid, hostname=hostname)
-    shares.place(tree)
-    env = {"PATH": ":".join(_PATH), "HOME": _HOME, "USER": "sandbox", "LOGNAME": "sandbox"}
-    env |= {"LANG": "C.UTF-8", **dict.fromkeys(_THREAD_COUNTS if threads else (), str(threads))}
-    env |= policy.process.env
-    if policy.filesystem.python:
-        python.expose(policy.filesystem.python, tree, shares, env)
-    masks = shares.guard(tree, protected)
-
-    start = WORKSPACE if policy.filesystem.workspace else _HOME
+    process, files, level = policy.process, policy.filesystem, policy.level
+    shares = Shares(files, level)
+    threads = _threads(policy)
+    given = environment.passed(policy) | process.env
+    env = environment.base(policy, threads) | given
+    start = (
+        shares.workspace_dest if shares.workspace else environment.HOME if level else os.getcwd()
+    )
+    rules = [(r.action, r.type, r.severity, r.threshold) for r in policy.response.rules]
     plan: Plan = {
-        "id": os.urandom(8).hex(),
-        "namespaces": list(NAMESPACES),
-        "uid": uid,
-        "gid": gid,
-        "hostname": hostname,
-        "root": tree.operations(),
-        "masks": [("mask", os.fsencode(path)) for path in [*system.proc_masks(), *masks]],
-        "show_cgroup": tree.mount_over("/sys/fs/cgroup") is None,
+        "id": "",
+        "namespaces": list(NAMESPACES) if level else [],
+        "uid": process.uid,
+        "gid": process.gid,
+        "hostname": process.hostname,
+        "root": [],
+        "masks": [],
+        "show_cgroup": False,
+        "stage": None,
         "command": {
             "argv": argv,
-            "env": [os.fsencode(f"{name}={value}") for name, value in env.items()],
-            "cwd": os.fsencode(os.path.join(start, policy.process.cwd or "")),
+            "env": [],
+            "cwd": os.fsencode(os.path.join(start, process.cwd or "")),
             "umask": _umask(),
-            "filters": [compile_filter(each) for each in rules.filters("default")],
+            "filter": None,
+            "executables": [os.fsencode(path) for path in process.executables or ()] or None,
         },
-        "limits": _limits(policy),
-        "required": sorted(effective.asked),
+        "limits": _limits(effective),
+        "required": sorted(effective.asked | (effective.ceilings.keys() - {"open_files"})),
+        "response": {
+            "refusals": b"",
+            "max_violations": policy.response.max_violations,
+            "rules": rules,
+        },
     }
-    enforced = {"level": 2, "namespaces": plan["namespaces"], "seccomp": "default"}
-    return Prepared(plan, enforced, [*shares.warnings, *_core_warning()])
+    if level:
+        _add_root(plan, policy, shares, threads, env, [*protected, *effective.files])
+        _add_filter(plan, policy, shares)
+    plan["command"]["env"] = [os.fsencode(f"{name}={value}") for name, value in env.items()]
+
+    whitelist = policy.syscalls.mode == "whitelist"
+    enforced: dict[str, Any] = {"level": level, "namespaces": plan["namespaces"]}
+    enforced["seccomp"] = printable(policy.syscalls.profile) if whitelist else "blacklist"
+    enforced |= {"allow_fork": process.allow_fork, "allow_exec": process.allow_exec}
+    enforced["executables"] = process.executables and list(map(printable, process.executables))
+    enforced["workspace"] = files.workspace_mode if shares.workspace else None
+    enforced |= {} if level else {"seccomp": None}
+    warnings = [*shares.warnings, *(_core_warning() if level else [])]
+    workspace = printable(shares.workspace.real) if shares.workspace else None
+    return Prepared(plan, enforced, warnings, workspace, list(given.values()))
 
 
-def _limits(policy: Policy) -> Limits:
-    limits = policy.resources
+def _add_root(
+    plan: Plan,
+    policy: Policy,
+    shares: Shares,
+    threads: int | None,
+    env: dict[str, str],
+    protected: list[str],
+) -> None:
+    files, process = policy.filesystem, policy.process
+    # One page over, so that the mount does not stop the write that shows the limit was passed.
+    room = None if files.max_total_size is None else files.max_total_size + _PAGE
+    scratch = tuple(
+        (
+            path,
+            Tmpfs(
+                min(filter(None, [mount.size, room]), default=None), mount.noexec or files.noexec
+            ),
+        )
+        for path, mount in files.tmpfs.items()
+    )
+    identity = process.uid, process.gid, process.hostname
+    furniture = system.Furniture(scratch, files.max_inodes, threads, *identity, policy.level == 1)
+    tree = system.new_tree(shares.rootfs, furniture)
+    shares.place_workspace(tree)
+    if files.python:
+        python.expose(files.python, tree, shares, env)
+    shares.place_binds(tree)
+    masks = guards.place(shares, tree, protected)
+    plan["root"] = tree.operations()
+    plan["masks"] = [("mask", os.fsencode(path)) for path in [*system.proc_masks(), *masks]]
+    plan["show_cgroup"] = tree.mount_over("/sys/fs/cgroup") is None
+
+
+def _add_filter(plan: Plan, policy: Policy, shares: Shares) -> None:
+    writable = [shown for shown in shares.shown if shown.writable]
+    staged = [shown for shown in writable if shown.staged]
+    setgid = staged == writable and any(os.stat(s.source).st_mode & stat.S_ISGID for s in staged)
+    filters = chain.for_policy(policy, bool(staged), setgid)
+    plan["command"]["filter"] = compiler.compile_chain(filters)
+    plan["response"]["refusals"] = compiler.refusals(filters)
+
+
+def _threads(policy: Policy) -> int | None:
+    cpus, cpuset = policy.resources.cpus, policy.resources.cpuset
+    if cpus is None and cpuset is None:
+        return None
+    available = len(cpuset or os.sched_getaffinity(0))
+    return min(math.ceil(cpus or available), available)
+
+
+def _limits(effective: Effective) -> Limits:
+    limits, files = effective.policy.resources, effective.policy.filesystem
+    hard = limits.open_files
+    if hard and "open_files" not in effective.asked:
+        ceiling = effective.ceilings.get("open_files")
+        hard = min(_HARD_OPEN_FILES, ceiling.value) if ceiling else _HARD_OPEN_FILES
     return {
         "timeout": limits.timeout,
         "cpu_time": limits.cpu_time,
         "cpus": limits.cpus,
+        "cpuset": limits.cpuset,
         "memory": limits.memory,
+        "memory_reservation": limits.memory_reservation,
         "pids": limits.pids,
         "open_files": limits.open_files,
+        "open_files_hard": hard,
+        "io_bandwidth": limits.io_bandwidth,
+        "iops": limits.iops,
         "max_output": limits.max_output,
+        "pad_time": limits.pad_time,
+        "max_file_size": files.max_file_size,
+        "max_total_size": files.max_total_size,
+        "max_inodes": files.max_inodes,
     }
 
 

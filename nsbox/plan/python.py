@@ -13,7 +13,7 @@ import shutil
 from nsbox.errors import PolicyError
 from nsbox.linux.paths import read_regular
 from nsbox.plan.paths import Trace, host_link, rebase, trace, within
-from nsbox.plan.shares import WORKSPACE, Shares, Shown
+from nsbox.plan.shares import Shares, Shown, resolve, untrusted_folders
 from nsbox.plan.tree import Tree
 
 # Not all of a prefix, which may be a home folder or ~/.local.
@@ -36,8 +36,10 @@ def _expose(name: str, tree: Tree, shares: Shares, env: dict[str, str]) -> None:
     path = name if "/" in name else shutil.which(name)
     if path is None:
         raise ValueError("not found on PATH")
-    interpreter, scripts = trace(path), trace(os.path.dirname(path) or ".")
-    if read_regular(os.fsencode(interpreter.real), 4) != b"\x7fELF":
+    interpreter = trace(path)
+    scripts = resolve("python", os.path.dirname(path) or ".", untrusted_folders(shares.files))
+    named = os.path.basename(interpreter.real).startswith(("python", "pypy"))
+    if read_regular(os.fsencode(interpreter.real), 4) != b"\x7fELF" or not named:
         raise ValueError(
             "not an interpreter; for a pyenv shim, use what `pyenv which python` prints"
         )
@@ -91,21 +93,23 @@ def _check_installation(prefix: str, tree: Tree) -> None:
 def _inside(path: str, shares: Shares) -> str:
     workspace = shares.workspace
     in_workspace = workspace and within(path, workspace.real)
-    return rebase(path, workspace.real, WORKSPACE) if workspace and in_workspace else path
+    return (
+        rebase(path, workspace.real, shares.workspace_dest) if workspace and in_workspace else path
+    )
 
 
 def _alias_workspace(tree: Tree, shares: Shares, needed: list[str]) -> None:
     """Console scripts and editable installs name the workspace by its path on the host."""
     if shares.workspace and any(within(path, shares.workspace.real) for path in needed):
-        _link(tree, shares.workspace.real, WORKSPACE)
+        _link(tree, shares.workspace.real, shares.workspace_dest)
 
 
 def _show(top: str, parts: tuple[str, ...], tree: Tree, shares: Shares) -> None:
-    shares.freeze(trace(top))
+    shares.freeze(_as_is(top))
     if tree.rootfs is None and within(top, "/usr"):
         return
     place = tree.resolve(top)
-    if shares.workspace and within(place, WORKSPACE) and place != _inside(top, shares):
+    if shares.workspace and within(place, shares.workspace_dest) and place != _inside(top, shares):
         if top == _inside(top, shares):
             raise ValueError(f"{top} cannot be shown, as the workspace covers that path")
         shares.warnings.append(f"scripts in {top} name a path that the workspace covers")
@@ -114,7 +118,12 @@ def _show(top: str, parts: tuple[str, ...], tree: Tree, shares: Shares) -> None:
         if (target := host_link(f"{top}/{part}")) is not None:
             _link(tree, f"{place}/{part}", target)
         elif os.path.exists(f"{top}/{part}"):
-            shares.show(tree, Shown(trace(f"{top}/{part}"), f"{place}/{part}", writable=False))
+            shares.show(tree, Shown(_as_is(f"{top}/{part}"), f"{place}/{part}", writable=False))
+
+
+def _as_is(path: str) -> Trace:
+    """Never resolved again: a parallel sandbox could swap in a link, which opening refuses."""
+    return trace(path, lambda entry: None)
 
 
 def _copy_links(way: Trace, tree: Tree) -> None:

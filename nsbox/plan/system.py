@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 from nsbox import folders
 from nsbox.linux import kernelfs
@@ -21,7 +22,6 @@ _LINKS = {
     "/dev/stdout": "/proc/self/fd/1",
     "/dev/stderr": "/proc/self/fd/2",
     "/dev/ptmx": "pts/ptmx",
-    "/etc/mtab": "/proc/self/mounts",
 }
 # Files about the host that no namespace separates.
 _PROC_MASKS = (
@@ -29,36 +29,38 @@ _PROC_MASKS = (
     *("sched_debug", "scsi", "timer_list"),
 )
 _CPUS = "/sys/devices/system/cpu"
+_MOUNT_POINTS = 64  # inodes that nsbox itself may need in a tmpfs
 _MODES = {"/home/sandbox": b"700", "/run": b"755"}
 
 
-def new_tree(
-    rootfs: str | None, scratch: dict[str, Tmpfs], threads: int | None, **names: object
-) -> Tree:
-    """`names` fill the blanks in the files of rootfs/etc."""
+class Furniture(NamedTuple):
+    scratch: tuple[tuple[str, Tmpfs], ...]
+    inodes: int | None
+    threads: int | None
+    uid: int
+    gid: int
+    hostname: str
+    hosts_etc: bool  # level 1
+
+
+def new_tree(rootfs: str | None, furniture: Furniture) -> Tree:
     if rootfs:
-        return _furnished(Tree(rootfs), scratch, threads, names)
+        return _furnished(Tree(rootfs), furniture)
     etc_changed = os.stat("/etc").st_mtime_ns  # as it does when a package comes or goes
-    return _on_host_usr(etc_changed, tuple(scratch.items()), threads, tuple(names.items())).copy()
+    return _on_host_usr(etc_changed, furniture).copy()
 
 
 @lru_cache(maxsize=16)
-def _on_host_usr(
-    etc_changed: int,
-    scratch: tuple[tuple[str, Tmpfs], ...],
-    threads: int | None,
-    names: tuple[tuple[str, object], ...],
-) -> Tree:
+def _on_host_usr(etc_changed: int, furniture: Furniture) -> Tree:
     tree = Tree(None)
     tree.add("link", "/var/run", b"/run")
-    for path, source in _host_entries().items():
+    for path, source in _host_entries(furniture.hosts_etc).items():
         tree.include(path, source)
-    return _furnished(tree, dict(scratch), threads, dict(names))
+    return _furnished(tree, furniture)
 
 
-def _furnished(
-    tree: Tree, scratch: dict[str, Tmpfs], threads: int | None, names: dict[str, object]
-) -> Tree:
+def _furnished(tree: Tree, furniture: Furniture) -> Tree:
+    scratch, threads = dict(furniture.scratch), furniture.threads
     tree.follow_with(tree.add("proc", "/proc"), "freeze", "/proc/sys")
     for name in _DEVICES:
         if os.path.exists(f"/dev/{name}"):
@@ -66,11 +68,15 @@ def _furnished(
     tree.add("devpts", "/dev/pts")
     for path in sorted(scratch, key=lambda path: path.count("/")):
         options = {b"size": b"%d" % (scratch[path].size or 0), b"mode": _MODES.get(path, b"1777")}
+        if furniture.inodes:
+            options[b"nr_inodes"] = b"%d" % (furniture.inodes + _MOUNT_POINTS)
         tree.add("tmpfs", path, NOSUID | NODEV | NOEXEC * scratch[path].noexec, options)
     for path, target in _LINKS.items():
         tree.add("link", path, target.encode())
-    for name, template in _skeleton().items():
-        tree.add("file", f"/etc/{name}", template.format(**names).encode())
+    if not furniture.hosts_etc:
+        tree.add("link", "/etc/mtab", b"/proc/self/mounts")
+        for name, template in _skeleton().items():
+            tree.add("file", f"/etc/{name}", template.format(**furniture._asdict()).encode())
     # glibc counts the online CPUs here, and with it Python's os.cpu_count and its process pools.
     for name, cpus in (_cpu_lists() | ({"online": f"0-{threads - 1}"} if threads else {})).items():
         tree.add("file", f"{_CPUS}/{name}", f"{cpus}\n".encode())
@@ -95,10 +101,13 @@ def _cpu_lists() -> dict[str, str]:
     return {name: kernelfs.read_optional(f"{_CPUS}/{name}") or everything for name in names}
 
 
-def _host_entries() -> dict[str, str]:
+def _host_entries(hosts_etc: bool) -> dict[str, str]:
     """The base of the default root."""
     found = {path: path for path in _PROGRAMS if os.path.exists(path)}
-    for pattern in kernelfs.read(folders.shipped("rootfs", "host-etc.txt")).splitlines():
+    if hosts_etc:
+        found |= {path: path for path in ("/etc", "/opt") if os.path.exists(path)}
+    listed = "" if hosts_etc else kernelfs.read(folders.shipped("rootfs", "host-etc.txt"))
+    for pattern in listed.splitlines():
         if pattern and not pattern.startswith("#"):
             found |= {path: path for path in glob.glob(f"/etc/{pattern}") if os.path.exists(path)}
     for path in found:

@@ -82,6 +82,16 @@ class Tree:
             top = top.rpartition("/")[0]
         return self._base[top] + path[len(top) :] if top and not self.mount_over(path) else None
 
+    def base_shows(self, source: str) -> list[str]:
+        """The sandbox paths at which the base would show this host path."""
+        entries = self._base.items()
+        return [path + source[len(top) :] for path, top in entries if paths.within(source, top)]
+
+    def mounts_below(self, path: str) -> list[str]:
+        return [
+            own for own in self._own if own.startswith(f"{path}/") and self._kind(own) in _MOUNTS
+        ]
+
     def _read_link(self, path: str) -> str | None:
         if path in self._own:
             kind, _, *arguments = self._own[path][0]

@@ -1,1 +1,5 @@
-"""Settings. `model` declares each one once, `values` reads them, `layers` merges their sources."""
+"""Settings.
+
+`model` declares each one once and `values` reads its spellings. `documents` turns a file's bytes
+into data, `files` and `declarations` turn that into layers, and `layers` merges them.
+"""

@@ -1,5 +1,10 @@
-"""Merging the sources of settings into the one policy that a run obeys."""
+"""Merging the sources of settings into the one policy that a run obeys.
 
+Later sources win: defaults, configuration, the policy after what it extends, flags or keywords.
+Lists and tables add up instead.
+"""
+
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -7,32 +12,51 @@ import msgspec
 
 from nsbox import text
 from nsbox.errors import PolicyError
-from nsbox.policy.model import SECTIONS, SETTINGS, Policy, Setting
+from nsbox.policy import files, model
+from nsbox.policy.files import Layer
+from nsbox.policy.model import SETTINGS, Policy, Setting
 from nsbox.policy.values import Tmpfs
+
+# For these, none is the least that can be asked for, not the most.
+_NONE_IS_ZERO = "memory_reservation", "pad_time"
+
+
+class Ceiling(NamedTuple):
+    value: Any
+    origin: str
+    rank: int  # of its layer
 
 
 class Effective(NamedTuple):
     policy: Policy
-    asked: frozenset[str]  # the keywords of the settings that are not defaults
+    origins: dict[str, str]  # by keyword, for each setting that is not the plain default
+    asked: frozenset[str]  # the keywords that some source set
+    ceilings: dict[str, Ceiling]
+    files: list[str]  # those that were read
+    notes: list[str]
+    allow_level_0: bool
 
 
 def resolve(given: Mapping[str, Any], flags: bool = False, interactive: bool = False) -> Effective:
-    """`flags` makes errors name a setting by its flag; `interactive` lifts the default timeout."""
-    merged = {keyword: setting.default for keyword, setting in SETTINGS.items()}
-    if interactive:
-        merged["timeout"] = None
-    for keyword, raw in given.items():
+    """`given` holds settings and maybe a `policy`. `flags`: it is from the command line."""
+    try:
+        layers = files.configuration()
+        if given.get("policy") is not None:
+            layers += files.policy(given["policy"])
+        return combine([*layers, direct_layer(given, flags)], interactive)
+    except FileNotFoundError:
+        raise PolicyError("a path is relative, and the current folder is gone") from None
+
+
+def direct_layer(given: Mapping[str, Any], flags: bool) -> Layer:
+    layer = Layer("flag" if flags else "keyword")
+    for keyword in given.keys() - {"policy"}:
         setting = _setting(keyword)
         try:
-            value = setting.kind.parse(raw, "")
+            layer.values[keyword] = setting.kind.parse(given[keyword], "")
         except ValueError as error:
             raise PolicyError(f"{setting.flag if flags else keyword}: {error}") from None
-        merged[keyword] = _merge(setting, merged[keyword], value)
-    sections: dict[str, Any] = {
-        name: struct(**{s.key: merged[s.keyword] for s in SETTINGS.values() if s.section == name})
-        for name, struct in SECTIONS.items()
-    }
-    return Effective(Policy(**sections), frozenset(given))
+    return layer
 
 
 def _setting(keyword: str) -> Setting:
@@ -42,9 +66,137 @@ def _setting(keyword: str) -> Setting:
     raise PolicyError(f"unknown setting {keyword!r}{text.nearest(meant, SETTINGS)}")
 
 
-def _merge(setting: Setting, earlier: Any, later: Any) -> Any:
-    if setting.keyword == "tmpfs":
-        later = {p: msgspec.structs.replace(earlier.get(p, Tmpfs()), **f) for p, f in later.items()}
-    if not setting.kind.repeated:
-        return later
-    return earlier | later if isinstance(earlier, dict) else tuple(dict.fromkeys(earlier + later))
+def combine(layers: list[Layer], interactive: bool = False) -> Effective:
+    merger = _Merger()
+    for rank, layer in enumerate(layers):
+        merger.add(layer, rank)
+    merger.imply(interactive)
+    merger.cap()
+    merger.check()
+    seccomp = merger.values["seccomp"]
+    return Effective(
+        model.build(merger.values),
+        merger.origins,
+        frozenset(merger.ranks),
+        merger.ceilings,
+        [*filter(None, (layer.file for layer in layers)), *([seccomp] if "/" in seccomp else [])],
+        [note for layer in layers for note in layer.notes],
+        any(layer.allow_level_0 for layer in layers),
+    )
+
+
+class _Merger:
+    def __init__(self) -> None:
+        self.values = {keyword: setting.default for keyword, setting in SETTINGS.items()}
+        self.origins: dict[str, str] = {}
+        self.ranks: dict[str, int] = {}
+        self.ceilings: dict[str, Ceiling] = {}
+
+    def add(self, layer: Layer, rank: int) -> None:
+        for keyword, value in layer.values.items():
+            earlier, origin = self.values[keyword], layer.origin
+            if keyword == "tmpfs":
+                value = {
+                    p: msgspec.structs.replace(earlier.get(p, Tmpfs()), **value[p]) for p in value
+                }
+            if SETTINGS[keyword].kind.repeated and earlier and value is not None:
+                origin = f"{self.origins.get(keyword, 'default')} + {origin}"
+                if isinstance(earlier, dict):
+                    value = earlier | value
+                else:
+                    value = tuple(item for item in earlier if item not in value) + value
+            self.values[keyword], self.origins[keyword], self.ranks[keyword] = value, origin, rank
+        for keyword, value in layer.ceilings.items():
+            earlier = self.ceilings.get(keyword)
+            if value is not None and (earlier is None or _exceeds(keyword, earlier.value, value)):
+                if keyword == "cpuset" and earlier:
+                    value = tuple(cpu for cpu in value if cpu in earlier.value)
+                    if not value:
+                        both = f"{earlier.origin} and {layer.origin}"
+                        raise PolicyError(f"the cpuset ceilings of {both} have no CPU in common")
+                self.ceilings[keyword] = Ceiling(
+                    value, layer.origin, earlier.rank if earlier else rank
+                )
+
+    def imply(self, interactive: bool) -> None:
+        """The defaults that depend on other settings."""
+
+        def default(why: str, **values: Any) -> None:
+            for keyword in values.keys() - self.ranks.keys():
+                self.values[keyword], self.origins[keyword] = values[keyword], f"default {why}"
+
+        if self.values["level"] == 1:
+            user = os.geteuid() or 65534, os.getegid() or 65534
+            default("at level 1", timeout=60.0, syscall_mode="blacklist", uid=user[0], gid=user[1])
+            default("at level 1", hostname=os.uname().nodename)
+        if self.values["level"] == 0:
+            lifted = dict.fromkeys(["memory", "cpus", "pids", "open_files", "max_total_size"])
+            default("at level 0", env_mode="inherit", workspace_mode="direct", **lifted)
+        if interactive:
+            default("on a terminal", timeout=None)
+        if self.values["pass_env"]:
+            default("with pass_env", env_mode="explicit")
+        if self.values["allow_syscalls"] and "syscall_mode" in self.ranks:
+            default(
+                "with mode and allow", seccomp="none"
+            )  # "a whitelist of these" means just these
+        if self.values["level"] == 1 and (self.values["allow_syscalls"] or "seccomp" in self.ranks):
+            default("with a whitelist", syscall_mode="whitelist")
+
+    def cap(self) -> None:
+        """A ceiling lowers what came before it, and refuses what comes with it or after."""
+        for keyword, ceiling in self.ceilings.items():
+            if not _exceeds(keyword, self.values[keyword], ceiling.value):
+                continue
+            if self.ranks.get(keyword, -1) >= ceiling.rank:
+                most = SETTINGS[keyword].kind.spell(ceiling.value)
+                message = f"is above the ceiling of {most} from {ceiling.origin}"
+                raise PolicyError(f"{self._cite(keyword)} {message}")
+            self.values[keyword] = ceiling.value
+            self.origins[keyword] = f"ceiling from {ceiling.origin}"
+
+    def check(self) -> None:
+        """Refuse any setting that would silently do nothing."""
+        values, asked = self.values, self.ranks.keys()
+        if values["level"] == 0:
+            for keyword in asked:
+                if not SETTINGS[keyword].level_0 and (keyword, values[keyword]) != (
+                    "workspace_mode",
+                    "direct",
+                ):
+                    self._conflict(keyword, "level", "level 0 has no isolation to enforce it with")
+            if not values["audit"]:
+                self._conflict("audit", "level", "level 0 is always audited")
+        if values["level"] == 1 and values["rootfs"]:
+            self._conflict("rootfs", "level", "level 1 keeps the host's own paths")
+        if values["pass_env"] and values["env_mode"] != "explicit":
+            self._conflict("pass_env", "env_mode", "only the mode explicit uses the list")
+        if values["syscall_mode"] == "blacklist":
+            for keyword in "allow_syscalls", "seccomp":
+                if values[keyword] != SETTINGS[keyword].default:
+                    self._conflict(keyword, "syscall_mode", "a blacklist has only denied calls")
+        if (values["memory_reservation"] or 0) > (values["memory"] or float("inf")):
+            self._conflict("memory_reservation", "memory", "it cannot be more than the limit")
+        direct = values["workspace"] and values["workspace_mode"] == "direct"
+        if direct and values["protected"]:
+            self._conflict("protected", "workspace_mode", "a live bind withholds nothing")
+        live = "read_write" if values["read_write"] else "workspace_mode" if direct else None
+        for keyword in {"max_total_size", "max_inodes"} & asked:
+            if live and values[keyword] is not None:
+                self._conflict(keyword, live, "it cannot cover a live bind")
+
+    def _conflict(self, keyword: str, other: str, why: str) -> None:
+        raise PolicyError(f"{self._cite(keyword)} cannot go with {self._cite(other)}: {why}")
+
+    def _cite(self, keyword: str) -> str:
+        setting, origin = SETTINGS[keyword], self.origins.get(keyword, "default")
+        value = "" if setting.kind.repeated else f" {setting.kind.spell(self.values[keyword])}"
+        if origin in ("flag", "keyword"):
+            return (setting.flag if origin == "flag" else keyword) + value
+        return f"{setting.path}{value} ({origin})"
+
+
+def _exceeds(keyword: str, value: Any, ceiling: Any) -> bool:
+    if value is None:
+        return keyword not in _NONE_IS_ZERO
+    return not set(value) <= set(ceiling) if keyword == "cpuset" else bool(value > ceiling)

@@ -1,4 +1,4 @@
-"""Every setting, declared once. Keywords, flags and the reference all follow from these classes."""
+"""Every setting, declared once. Keywords, flags, files, the schema and the reference follow."""
 
 from typing import Annotated, Any, NamedTuple, get_args
 
@@ -6,7 +6,7 @@ import msgspec
 
 from nsbox import text
 from nsbox.policy import values
-from nsbox.policy.values import Kind, Share, Tmpfs
+from nsbox.policy.values import Kind, ResponseRule, Share, Tmpfs
 
 _MIB = 1 << 20
 
@@ -15,6 +15,8 @@ class About(NamedTuple):
     kind: Kind
     help: str
     flags: tuple[str, ...] = ()  # unless the keyword, with dashes, is the only one
+    keyword: str | None = None  # unless it is the key
+    level_0: bool = False  # whether it means anything without isolation
 
 
 class _Section(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,11 +31,19 @@ def _default_tmpfs() -> dict[str, Tmpfs]:
 class Filesystem(_Section, frozen=True):
     workspace: Annotated[
         str | None,
-        About(values.FOLDER, "A folder to show at /workspace and start in.", ("-w", "--workspace")),
+        About(
+            values.FOLDER,
+            "A folder to show at /workspace and start in.",
+            ("-w", "--workspace"),
+            level_0=True,
+        ),
     ] = None
     workspace_mode: Annotated[
         str,
-        About(values.choice("rw", "ro"), "Whether the command may change the workspace."),
+        About(
+            values.choice("rw", "copy", "direct", "ro", "discard"),
+            "How changes reach the workspace: at the end (rw, copy), at once (direct) or never.",
+        ),
     ] = "rw"
     read_only: Annotated[
         tuple[Share, ...],
@@ -47,6 +57,12 @@ class Filesystem(_Section, frozen=True):
         tuple[str, ...],
         About(values.PATHS, "A host or sandbox path to show as empty.", ("--hide",)),
     ] = ()
+    protected: Annotated[
+        tuple[str, ...],
+        About(
+            values.PROTECTED, "A path in the workspace whose changes are withheld.", ("--protect",)
+        ),
+    ] = ()
     python: Annotated[
         str | None,
         About(values.INTERPRETER, "A Python to show, with its virtualenv, and put first on PATH."),
@@ -59,16 +75,72 @@ class Filesystem(_Section, frozen=True):
         dict[str, Tmpfs],
         About(values.TMPFS, "A private, writable folder in memory, or a new size for one."),
     ] = msgspec.field(default_factory=_default_tmpfs)
+    noexec: Annotated[
+        bool,
+        About(values.BOOLEAN, "Make every tmpfs noexec."),
+    ] = False
+    max_file_size: Annotated[
+        int | None,
+        About(values.size(0), "The size of any one file that the command writes."),
+    ] = None
+    max_total_size: Annotated[
+        int | None,
+        About(values.size(4096), "All that the command writes, in tmpfs and the workspace."),
+    ] = 4096 * _MIB
+    max_inodes: Annotated[
+        int | None,
+        About(values.count(1, 1 << 31), "The files and folders that the command makes."),
+    ] = None
 
 
 class Process(_Section, frozen=True):
     env: Annotated[
         dict[str, str],
-        About(values.ENV, "A variable to set. A bare name passes on yours.", ("-e", "--env")),
+        About(
+            values.ENV,
+            "A variable to set. A bare name passes on yours.",
+            ("-e", "--env"),
+            level_0=True,
+        ),
     ] = {}
+    env_mode: Annotated[
+        str,
+        About(
+            values.choice("clean", "explicit", "inherit"),
+            "Which of the caller's variables pass: none, those of pass_env, or all.",
+            level_0=True,
+        ),
+    ] = "clean"
+    pass_env: Annotated[
+        tuple[str, ...],
+        About(
+            values.NAMES,
+            "A variable of the caller's to pass on, or a pattern such as LC_*.",
+            level_0=True,
+        ),
+    ] = ()
     cwd: Annotated[
         str | None,
-        About(values.SANDBOX_FOLDER, "Where to start, in the sandbox."),
+        About(values.SANDBOX_FOLDER, "Where to start, in the sandbox.", level_0=True),
+    ] = None
+    uid: Annotated[int, About(values.ID, "The user id inside the sandbox.")] = 1000
+    gid: Annotated[int, About(values.ID, "The group id inside the sandbox.")] = 1000
+    hostname: Annotated[str, About(values.HOSTNAME, "The sandbox's host name.")] = "sandbox"
+    allow_fork: Annotated[
+        bool,
+        About(values.BOOLEAN, "Whether the command may start processes. Threads always work."),
+    ] = True
+    allow_exec: Annotated[
+        bool,
+        About(values.BOOLEAN, "Whether any exec but the command's own works."),
+    ] = True
+    executables: Annotated[
+        tuple[str, ...] | None,
+        About(
+            values.EXECUTABLES,
+            "A program or folder in the sandbox that may be executed. Then nothing else may.",
+            ("--executable",),
+        ),
     ] = None
 
 
@@ -85,10 +157,18 @@ class Resources(_Section, frozen=True):
         float | None,
         About(values.CPUS, "The share of CPU, in cores."),
     ] = 1.0
+    cpuset: Annotated[
+        tuple[int, ...] | None,
+        About(values.CPUSET, "The CPUs to run on, such as 0-3,8."),
+    ] = None
     memory: Annotated[
         int | None,
         About(values.size(_MIB), "Memory of all processes and tmpfs files together. No swap."),
     ] = 512 * _MIB
+    memory_reservation: Annotated[
+        int | None,
+        About(values.size(4096), "Memory that the kernel takes back last when it is short."),
+    ] = None
     pids: Annotated[
         int | None,
         About(values.count(1, 1 << 22), "Processes and threads at one time."),
@@ -97,51 +177,172 @@ class Resources(_Section, frozen=True):
         int | None,
         About(values.count(4, 1 << 30), "Open files for each process."),
     ] = 1024
+    io_bandwidth: Annotated[
+        int | None,
+        About(values.size(4096), "Bytes a second, for each disk and direction."),
+    ] = None
+    iops: Annotated[
+        int | None,
+        About(values.count(2, 1 << 31), "Operations a second, for each disk and direction."),
+    ] = None
     max_output: Annotated[
         int | None,
         About(values.size(0), "Captured output for each stream. Streamed output has no limit."),
     ] = _MIB
+    pad_time: Annotated[
+        float | None,
+        About(
+            values.TIME, "Delay the end, and round the reported times up, to a multiple of this."
+        ),
+    ] = None
     cgroup_parent: Annotated[
         str | None,
         About(values.CGROUP, "A delegated cgroup to make the sandbox's own below."),
     ] = None
 
 
-class Policy(_Section, frozen=True):
+class Syscalls(_Section, frozen=True):
+    profile: Annotated[
+        str,
+        About(
+            values.SYSCALL_PROFILE,
+            "The whitelist: default, strict, none, or a file in nsbox's, Docker's or OCI's format.",
+            keyword="seccomp",
+        ),
+    ] = "default"
+    mode: Annotated[
+        str,
+        About(
+            values.choice("whitelist", "blacklist"),
+            "Allow only the listed calls, or all but the denied ones.",
+            keyword="syscall_mode",
+        ),
+    ] = "whitelist"
+    allow: Annotated[
+        tuple[str, ...],
+        About(
+            values.ALLOWED_SYSCALLS,
+            "A call to add to the whitelist.",
+            ("--allow-syscall",),
+            "allow_syscalls",
+        ),
+    ] = ()
+    deny: Annotated[
+        tuple[str, ...],
+        About(
+            values.SYSCALLS,
+            "A call to refuse, whatever allows it.",
+            ("--deny-syscall",),
+            "deny_syscalls",
+        ),
+    ] = ()
+
+
+class Response(_Section, frozen=True):
+    max_violations: Annotated[
+        int | None,
+        About(values.count(1, 10**6), "How many violations that count end the sandbox."),
+    ] = 5
+    rules: Annotated[
+        tuple[ResponseRule, ...],
+        About(
+            values.RULES,
+            "Which violations count. The last rule that matches decides.",
+            ("--response-rule",),
+            "response_rules",
+        ),
+    ] = (ResponseRule("terminate", severity="high"),)
+
+
+class Audit(_Section, frozen=True):
+    enabled: Annotated[
+        bool,
+        About(values.BOOLEAN, "Keep the audit log, and refuse to run without it.", keyword="audit"),
+    ] = True
+    max_size: Annotated[
+        int | None,
+        About(values.size(4096), "The size at which the log is rotated.", keyword="audit_max_size"),
+    ] = 16 * _MIB
+    keep: Annotated[
+        int | None,
+        About(values.count(1, 10**6), "How many rotated logs to keep.", keyword="audit_keep"),
+    ] = None
+    syslog: Annotated[
+        str | None,
+        About(values.SOCKET, "A syslog socket, such as /dev/log, for alerts."),
+    ] = None
+
+
+class Policy(_Section, frozen=True, kw_only=True):
     """Constructors do not validate: only `layers.resolve` makes one."""
 
-    filesystem: Filesystem
-    process: Process
-    resources: Resources
+    level: Annotated[
+        int,
+        About(
+            values.integer(0, 2, "0|1|2"),
+            "2 is full isolation, 1 keeps the host's paths, 0 has none.",
+            level_0=True,
+        ),
+    ] = 2
+    filesystem: Filesystem = msgspec.field(default_factory=Filesystem)
+    process: Process = msgspec.field(default_factory=Process)
+    resources: Resources = Resources()
+    syscalls: Syscalls = Syscalls()
+    response: Response = Response()
+    audit: Audit = Audit()
 
 
 class Setting(NamedTuple):
-    section: str
+    section: str  # "" for the top level
     key: str
     keyword: str
     flags: tuple[str, ...]
     kind: Kind
     help: str
     default: Any
+    level_0: bool
 
     @property
     def flag(self) -> str:
         return self.flags[-1]
 
+    @property
+    def path(self) -> str:
+        return f"{self.section}.{self.key}".lstrip(".")
 
-SECTIONS: dict[str, type[_Section]] = dict(Policy.__annotations__)
+    def value_in(self, policy: Policy) -> Any:
+        return getattr(getattr(policy, self.section) if self.section else policy, self.key)
+
+
+SECTIONS = {name: struct for name, struct in Policy.__annotations__.items() if not get_args(struct)}
 
 
 def _settings() -> dict[str, Setting]:
     found = {}
-    for section, struct in SECTIONS.items():
+    for section, struct in {"": Policy, **SECTIONS}.items():
         defaults = struct()
         for key, annotation in struct.__annotations__.items():
-            about: About = get_args(annotation)[1]
-            flags = about.flags or (text.flag(key),)
-            default = getattr(defaults, key)
-            found[key] = Setting(section, key, key, flags, about.kind, about.help, default)
+            if get_args(annotation):
+                about: About = get_args(annotation)[1]
+                keyword = about.keyword or key
+                flags = about.flags or (text.flag(keyword),)
+                level_0 = about.level_0 or struct in (Resources, Audit)
+                default = getattr(defaults, key)
+                found[keyword] = Setting(
+                    section, key, keyword, flags, about.kind, about.help, default, level_0
+                )
     return found
 
 
 SETTINGS = _settings()
+CEILINGS = [
+    s.key for s in SETTINGS.values() if s.section == "resources" and s.key != "cgroup_parent"
+]
+
+
+def build(values: dict[str, Any]) -> Policy:
+    """A policy from a value for each keyword."""
+    fields: dict[str, dict[str, Any]] = {section: {} for section in ("", *SECTIONS)}
+    for keyword, setting in SETTINGS.items():
+        fields[setting.section][setting.key] = values[keyword]
+    return Policy(**fields[""], **{name: make(**fields[name]) for name, make in SECTIONS.items()})

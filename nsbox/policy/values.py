@@ -8,7 +8,7 @@ import math
 import os
 import re
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -29,6 +29,7 @@ _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600,
 class Kind(NamedTuple):
     parse: Parser
     metavar: str
+    schema: dict[str, Any]  # JSON Schema
     repeated: bool = False  # its flag can be repeated, and later sources add to earlier ones
     spell: Callable[[Any], Any] = msgspec.to_builtins  # back to what a file would hold
 
@@ -43,6 +44,15 @@ class Share(msgspec.Struct, frozen=True):
 class Tmpfs(msgspec.Struct, frozen=True):
     size: int | None = 64 << 20
     noexec: bool = False
+
+
+class ResponseRule(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What to do about violations of a type, at or above a severity."""
+
+    action: str
+    type: str | None = None
+    severity: str = "medium"
+    threshold: int | None = None
 
 
 def expected(what: str, value: object) -> ValueError:
@@ -83,7 +93,13 @@ def _quantity(
             raise expected("a whole number", value)
         return int(number) if whole else float(number)
 
-    return Kind(parse, metavar, spell=lambda value: "none" if value is None else spell(value))
+    schema = {
+        "type": ["number", "string", "null"],
+        "minimum": bounds[0],
+        "maximum": bounds[1],
+        "pattern": r"^\s*([Nn][Oo][Nn][Ee]|[0-9.]+\s*[A-Za-z]*)\s*$",
+    }
+    return Kind(parse, metavar, schema, spell=lambda v: "none" if v is None else spell(v))
 
 
 def size(least: int) -> Kind:
@@ -145,7 +161,8 @@ def _interpreter(value: Any, base: str) -> str:
 
 
 def optional(parse: Parser, metavar: str) -> Kind:
-    return Kind(lambda value, base: None if value is None else parse(value, base), metavar)
+    schema = {"type": ["string", "null"]}
+    return Kind(lambda value, base: None if value is None else parse(value, base), metavar, schema)
 
 
 def choice(*names: str) -> Kind:
@@ -154,7 +171,8 @@ def choice(*names: str) -> Kind:
             raise ValueError(f"{expected(' or '.join(names), value)}{text.nearest(name, names)}")
         return name
 
-    return Kind(parse, "|".join(names))
+    spellings = [*names, *map(str.upper, names), *map(str.capitalize, names)]
+    return Kind(parse, "|".join(names), {"enum": spellings})
 
 
 def _items(value: Any) -> list[Any]:
@@ -165,16 +183,21 @@ def _items(value: Any) -> list[Any]:
     return list(value)
 
 
-def listing(parse: Parser, metavar: str, spell: Callable[[Any], Any] = str) -> Kind:
+def listing(
+    parse: Parser, metavar: str, spell: Callable[[Any], Any] = str, schema: object = None
+) -> Kind:
     return Kind(
         lambda value, base: tuple(parse(item, base) for item in _items(value)),
         metavar,
+        {"type": "array", "items": schema or {"type": "string"}},
         repeated=True,
         spell=lambda items: [spell(item) for item in items],
     )
 
 
 def _share(value: Any, base: str) -> Share:
+    if isinstance(value, str) and value.endswith((":ro", ":rw")):
+        raise expected("no :ro or :rw at the end, as the flag decides that", value)
     if isinstance(value, str) and ":/" in value:
         source, _, dest = value.rpartition(":/")
         value = source, "/" + dest
@@ -192,6 +215,8 @@ def variable_name(value: Any, base: str = "") -> str:
 def _env(value: Any, base: str) -> dict[str, str]:
     if isinstance(value, Mapping):
         return {variable_name(name): string(each) for name, each in value.items()}
+    if base:
+        raise expected("a table of names and values (pass_env passes on the caller's)", value)
     found = {}
     for item in _items(value):
         name, equals, content = string(item).partition("=")
@@ -208,7 +233,11 @@ _TMPFS_SIZE = size(4096)
 def _tmpfs(value: Any, base: str) -> dict[str, dict[str, Any]]:
     """Only the fields that are given, so that a later source can change one and keep the other."""
     if not isinstance(value, Mapping):
-        value = dict(string(item).partition(":")[::2] for item in _items(value))
+        items = (
+            re.sub(r"^([^:]*),((?:no)?exec)$", r"\1:\2", string(i), flags=re.I)
+            for i in _items(value)
+        )
+        value = dict(item.partition(":")[::2] for item in items)
     return {sandbox_path(path): _tmpfs_fields(spec) for path, spec in value.items()}
 
 
@@ -223,7 +252,10 @@ def _tmpfs_fields(spec: Any) -> dict[str, Any]:
             spec["noexec"] = "noexec" in words
     elif not isinstance(spec, Mapping):
         spec = {"size": spec}
-    parsers: dict[str, Parser] = {"size": _TMPFS_SIZE.parse, "noexec": boolean}
+    return _fields(spec, {"size": _TMPFS_SIZE.parse, "noexec": boolean})
+
+
+def _fields(spec: Mapping[Any, Any], parsers: dict[str, Parser]) -> dict[str, Any]:
     for key in spec.keys() - parsers.keys():
         raise ValueError(f"unknown key {key!r}{text.nearest(str(key), parsers)}")
     return {key: parsers[key](each, "") for key, each in spec.items()}
@@ -233,11 +265,152 @@ def _spell_tmpfs(mounts: dict[str, Tmpfs]) -> dict[str, Any]:
     return {p: {"size": _TMPFS_SIZE.spell(m.size), "noexec": m.noexec} for p, m in mounts.items()}
 
 
+def _hostname(value: Any, base: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", string(value)):
+        raise expected("a host name of up to 64 letters, digits, dots and dashes", value)
+    return string(value)
+
+
+def integer(least: int, most: int, metavar: str = "N") -> Kind:
+    """A number that is not a limit, and so cannot be none."""
+
+    def parse(value: Any, base: str) -> int:
+        number = value
+        if isinstance(value, str) and re.fullmatch(r"[0-9]{1,12}", value.strip()):
+            number = int(value)
+        if type(number) not in (int, float) or not least <= number <= most or number % 1:
+            raise expected(f"a whole number from {least} to {most}", value)
+        return int(number)
+
+    return Kind(parse, metavar, {"type": "integer", "minimum": least, "maximum": most})
+
+
+def cpu_list(value: Any, base: str = "") -> tuple[int, ...] | None:
+    if value is None or (isinstance(value, str) and value.strip().lower() == "none"):
+        return None
+    cpus: set[int] = set()
+    for item in value if isinstance(value, list | tuple) else [value]:
+        for part in (str(item) if type(item) is int and abs(item) < 10**9 else string(item)).split(
+            ","
+        ):
+            match = re.fullmatch(r"\s*([0-9]{1,4})(?:\s*-\s*([0-9]{1,4}))?\s*", part)
+            if not match or int(match[2] or match[1]) < int(match[1]):
+                raise expected("a list of CPUs such as 0-3,8", value)
+            cpus.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    if not cpus:
+        raise expected("at least one CPU", value)
+    return tuple(sorted(cpus))
+
+
+def _spell_cpus(cpus: tuple[int, ...] | None) -> str:
+    return "none" if cpus is None else ",".join(map(str, cpus))
+
+
+def syscall_name(value: Any, base: str = "") -> str:
+    from nsbox.seccomp import names
+
+    if names.number_of(name := string(value).strip().lower()) is None:
+        raise ValueError(
+            f"unknown system call {reprlib.repr(value)}{text.nearest(name, names.known())}"
+        )
+    return name
+
+
+def _allowed_syscall(value: Any, base: str) -> str:
+    from nsbox.seccomp import rules
+
+    if (name := syscall_name(value)) in rules.always_blocked():
+        raise ValueError(f"{name} is always blocked, and no policy can allow it")
+    return name
+
+
+def _syscall_profile(value: Any, base: str) -> str:
+    return name_or_file(value, base, ("default", "strict", "none"), (".json",))
+
+
+def name_or_file(value: Any, base: str, names: Sequence[str], endings: tuple[str, ...]) -> str:
+    """A shipped name, or else an absolute path. A stray file cannot pose as a shipped name."""
+    name = _name(value)
+    if isinstance(value, os.PathLike) or "/" in name or name.lower().endswith(endings):
+        return os.path.join(base or os.getcwd(), host_path(name, ""))
+    if name.strip().lower() not in names:
+        hint = text.nearest(name, names) or f"; for a file, write ./{name[:80]}"
+        raise ValueError(f"{expected(', '.join(names) + ' or a file', value)}{hint}")
+    return name.strip().lower()
+
+
+def _executables(value: Any, base: str) -> tuple[str, ...] | None:
+    if value is not None and not _items(value):
+        raise ValueError("an empty list would let nothing start; see allow_exec")
+    return None if value is None else tuple(map(_name, _items(value)))
+
+
+def _protected(value: Any, base: str) -> str:
+    pattern = os.path.normpath(_name(value))
+    if pattern == "." or ".." in pattern.split("/"):
+        raise expected("a path or pattern within the workspace", value)
+    return pattern
+
+
+_RULE_FIELDS = {
+    "type": choice("filesystem", "process", "network", "syscall"),
+    "severity": choice("low", "medium", "high", "critical"),
+    "action": choice("log", "terminate"),
+    "threshold": integer(1, 10**6),
+}
+
+
+def _rule(value: Any, base: str) -> ResponseRule:
+    if isinstance(value, str):  # as a flag: type=process,action=log
+        value = dict(part.strip().partition("=")[::2] for part in value.split(","))
+    if not isinstance(value, Mapping) or "action" not in value:
+        raise expected(
+            "a rule with an action, and optionally a type, severity and threshold", value
+        )
+    rule = ResponseRule(**_fields(value, {key: kind.parse for key, kind in _RULE_FIELDS.items()}))
+    if rule.action == "terminate" and rule.severity == "low":
+        raise ValueError("low violations are harmless probing, and cannot end a run")
+    if rule.action == "log" and rule.threshold:
+        raise ValueError("a threshold does nothing in a rule that only logs")
+    return rule
+
+
+_TEXT = {"type": "string"}
+_RULE_SCHEMA = {
+    "type": "object",
+    "properties": {key: kind.schema for key, kind in _RULE_FIELDS.items()},
+    "required": ["action"],
+    "additionalProperties": False,
+}
+_TMPFS_SCHEMA = {
+    "type": ["object", "string", "integer", "null"],
+    "properties": {"size": _TMPFS_SIZE.schema, "noexec": {"type": "boolean"}},
+    "additionalProperties": False,
+}
+
+BOOLEAN = Kind(boolean, "", {"type": "boolean"})
 FOLDER = optional(host_path, "DIR")
+SOCKET = optional(host_path, "SOCKET")
 INTERPRETER = optional(_interpreter, "INTERPRETER")
 SANDBOX_FOLDER = optional(_name, "DIR")
 CGROUP = optional(_name, "CGROUP")
+HOSTNAME = Kind(_hostname, "NAME", _TEXT)
+ID = integer(0, 2**31 - 1, "ID")
+CPUSET = Kind(cpu_list, "CPUS", {"type": ["string", "integer", "array", "null"]}, spell=_spell_cpus)
 PATHS = listing(host_path, "PATH")
+PROTECTED = listing(_protected, "PATTERN")
+NAMES = listing(variable_name, "NAME")
 SHARES = listing(_share, "SRC[:DEST]", lambda s: s.source + (f":{s.dest}" if s.dest else ""))
-ENV = Kind(_env, "NAME[=VALUE]", repeated=True)
-TMPFS = Kind(_tmpfs, "PATH[:SIZE][,noexec]", repeated=True, spell=_spell_tmpfs)
+SYSCALLS = listing(syscall_name, "NAME")
+ALLOWED_SYSCALLS = listing(_allowed_syscall, "NAME")
+SYSCALL_PROFILE = Kind(_syscall_profile, "NAME|FILE", _TEXT)
+EXECUTABLES = Kind(_executables, "PATH", {"type": ["array", "null"], "items": _TEXT}, True)
+RULES = listing(_rule, "KEY=VALUE,...", msgspec.to_builtins, _RULE_SCHEMA)
+ENV = Kind(_env, "NAME[=VALUE]", {"type": "object", "additionalProperties": _TEXT}, True)
+TMPFS = Kind(
+    _tmpfs,
+    "PATH[:SIZE][,noexec]",
+    {"type": "object", "additionalProperties": _TMPFS_SCHEMA},
+    repeated=True,
+    spell=_spell_tmpfs,
+)

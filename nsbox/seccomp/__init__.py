@@ -1,4 +1,8 @@
-"""System call filters: `rules` reads the lists in profiles/syscalls, `compiler` makes BPF."""
+"""System call filters.
+
+`rules` has them as data, `foreign` reads Docker's, `chain` picks those of a policy, `compiler`
+makes BPF of them, and `names` knows the calls' numbers.
+"""
 
 # Compiled filters hold this number where each launch puts a secret one (see launcher/command.py).
 PASS_PLACEHOLDER = 0x5EC2E7A1_9A55C0DE

@@ -1,87 +1,100 @@
-"""Compiling a `Filter` to BPF with libseccomp."""
+"""Compiling a chain of filters into one BPF program with libseccomp."""
 
+import marshal
 import os
-from functools import cache, lru_cache
+import struct
+from functools import lru_cache
 from typing import Any
 
-from nsbox.errors import SetupError
-from nsbox.seccomp import PASS_PLACEHOLDER
-from nsbox.seccomp.rules import Condition, Filter, errno_of
+from nsbox.errors import PolicyError
+from nsbox.seccomp import PASS_PLACEHOLDER, names
+from nsbox.seccomp.rules import Condition, Filter, Rule, errno_of
 
-# Calls that libseccomp 2.5 may not know. They have one number on every architecture.
-_RECENT = {
-    name: number
-    for number, name in enumerate(
-        (
-            *("close_range", "openat2", "pidfd_getfd", "faccessat2", "process_madvise"),
-            *("epoll_pwait2", "mount_setattr", "quotactl_fd", "landlock_create_ruleset"),
-            *("landlock_add_rule", "landlock_restrict_self", "memfd_secret", "process_mrelease"),
-            *("futex_waitv", "set_mempolicy_home_node", "cachestat", "fchmodat2"),
-            *("map_shadow_stack", "futex_wake", "futex_wait", "futex_requeue", "statmount"),
-            *("listmount", "lsm_get_self_attr", "lsm_set_self_attr", "lsm_list_modules", "mseal"),
-            *("setxattrat", "getxattrat", "listxattrat", "removexattrat", "open_tree_attr"),
-            *("file_getattr", "file_setattr"),
-        ),
-        start=436,
-    )
-}
-_LAUNCH_CALLS = ("execve", "write", "exit_group")
+Chain = tuple[Filter, ...]
+
+_LAUNCH_CALLS = "sendmsg", "execve", "write", "exit_group"
 _BINARY_TREE = 2
-
-
-@cache
-def _library() -> Any:
-    # Importing pyseccomp runs ldconfig twice, which only a compilation should pay for.
-    try:
-        import pyseccomp
-    except (RuntimeError, OSError) as error:
-        remedy = "install it (Debian and Ubuntu: apt install libseccomp2)"
-        raise SetupError(f"cannot load libseccomp: {error}; {remedy}") from error
-    return pyseccomp
-
-
-def number_of(name: str) -> int | None:
-    """A call's number here: negative if only other architectures have it, None if unknown."""
-    if name in _RECENT:
-        return _RECENT[name]
-    library = _library()
-    number: int = library.resolve_syscall(library.Arch.NATIVE, name)
-    return None if number == -1 else number
+_INSTRUCTION = struct.Struct("HBBI")
+_RETURN_ALLOW = 0x06, 0, 0, 0x7FFF_0000
+_JUMP = 0x05
+_LONGEST = 4096
 
 
 @lru_cache(maxsize=64)
-def compile_filter(source: Filter) -> bytes:
-    library = _library()
-    target = library.SyscallFilter(_action(source.default))
+def compile_chain(chain: Chain) -> bytes:
+    """A call must pass each filter in turn, so no later rule can undo an earlier refusal.
+
+    The kernel can stack filters itself, but then only one of them could reach the supervisor.
+    """
+    program = _compile(chain[-1])
+    for source in reversed(chain[:-1]):
+        code = list(_INSTRUCTION.iter_unpack(_compile(source)))
+        linked = (
+            (_JUMP, 0, 0, len(code) - index - 1) if instruction == _RETURN_ALLOW else instruction
+            for index, instruction in enumerate(code)
+        )
+        program = b"".join(_INSTRUCTION.pack(*instruction) for instruction in linked) + program
+    if len(program) > _LONGEST * _INSTRUCTION.size:
+        raise PolicyError("the seccomp filter has too many rules for the kernel")
+    return program
+
+
+@lru_cache(maxsize=64)
+def _compile(source: Filter) -> bytes:
+    library = names.library()
+    # What a whitelist lacks is worth a record.
+    default = _action(Rule((), source.default, severity="LOW"))
+    target = library.SyscallFilter(default)
     target.set_attr(library.Attr.ACT_BADARCH, library.KILL_PROCESS)  # 32-bit and x32 calls too
     target.set_attr(library.Attr.CTL_OPTIMIZE, _BINARY_TREE)
-
-    def add(action: str, name: str, when: tuple[Condition, ...]) -> None:
-        number = number_of(name)
-        if number is None:
-            raise SetupError(f"libseccomp does not know the system call {name!r}")
+    launch = Rule(_LAUNCH_CALLS, "allow", (Condition(5, "eq", PASS_PLACEHOLDER),))
+    for rule in *source.rules, launch:
+        action = _action(rule)
         # libseccomp rejects a rule that repeats the default.
-        if number >= 0 and _action(action) != _action(source.default):
-            target.add_rule(_action(action), number, *map(_argument, when))
-
-    for rule in source.rules:
-        for name in rule.names:
-            add(rule.action, name, rule.when)
-    for name in _LAUNCH_CALLS:
-        add("allow", name, (Condition(5, "eq", PASS_PLACEHOLDER),))
+        for name in rule.names if action != default else ():
+            when = rule.when
+            if name in _LAUNCH_CALLS and rule.action != "allow":
+                when += (Condition(5, "ne", PASS_PLACEHOLDER),)
+            try:
+                if (number := _number(name)) >= 0:
+                    target.add_rule(action, number, *map(_argument, when))
+            except (OSError, ValueError) as error:
+                raise PolicyError(f"libseccomp rejects a rule for {name}: {error}") from error
     with open(os.memfd_create("nsbox-filter"), "w+b") as file:
         target.export_bpf(file)
         file.seek(0)
         return file.read()
 
 
-def _action(action: str) -> int:
-    library = _library()
-    return int(library.ALLOW if action == "allow" else library.ERRNO(errno_of(action)))
+def _number(name: str) -> int:
+    if (number := int(name) if name.isdigit() else names.number_of(name)) is None:
+        raise ValueError("it does not know that call")
+    return number
+
+
+def _action(rule: Rule) -> int:
+    library = names.library()
+    if rule.action in ("allow", "kill"):
+        return int(library.ALLOW if rule.action == "allow" else library.KILL_PROCESS)
+    return int(library.NOTIFY if rule.severity else library.ERRNO(errno_of(rule.action)))
 
 
 def _argument(condition: Condition) -> Any:
-    library = _library()
+    library = names.library()
     if condition.op == "masked":
         return library.Arg(condition.arg, library.MASKED_EQ, condition.mask, condition.value)
     return library.Arg(condition.arg, getattr(library, condition.op.upper()), condition.value)
+
+
+@lru_cache(maxsize=64)
+def refusals(chain: Chain) -> bytes:
+    """What the supervisor needs to answer the calls that reach it: a marshalled `wire.Refusals`."""
+    rules: dict[int, list[object]] = {}
+    for rule in (rule for source in chain for rule in source.rules if rule.severity):
+        when = [(each.arg, each.op, each.value, each.mask) for each in rule.when]
+        for name in rule.names:
+            entry = when, errno_of(rule.action), rule.type, rule.severity, rule.why, rule.hint
+            rules.setdefault(_number(name), []).append(entry)
+    unlisted = chain[-1].default
+    code = errno_of("ENOSYS" if unlisted in ("allow", "kill") else unlisted)
+    return marshal.dumps((rules, code, {number: name for name, number in names.known().items()}))

@@ -2,7 +2,7 @@
 
 import errno
 from functools import cache
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -14,26 +14,30 @@ Operator = Literal["eq", "ne", "lt", "le", "gt", "ge", "masked"]
 class Condition(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A test of one argument. "masked" means `argument & mask == value`."""
 
-    arg: int
+    arg: Annotated[int, msgspec.Meta(ge=0, le=5)]
     op: Operator
-    value: int
-    mask: int = 0
+    value: Annotated[int, msgspec.Meta(ge=0)]
+    mask: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
 class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What happens to these calls when all the conditions hold."""
 
     names: tuple[str, ...]
-    # "allow", an errno name, or "pretend", which returns 0 without making the call.
+    # "allow", "kill", an errno name, or "pretend", which returns 0 without making the call.
     action: str
     when: tuple[Condition, ...] = ()
     why: str = ""
+    # With a severity the call goes to the supervisor, which records it and then refuses it.
+    severity: Literal["LOW", "MEDIUM", "HIGH", "CRITICAL"] | None = None
+    type: Literal["FILESYSTEM", "PROCESS", "NETWORK", "SYSCALL"] = "SYSCALL"
+    hint: str = ""
 
 
-class Filter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    version: Literal[1]
+class Filter(msgspec.Struct, frozen=True, cache_hash=True, forbid_unknown_fields=True):
     default: str
     rules: tuple[Rule, ...]
+    version: Literal[1] = 1
     description: str = ""
 
 
@@ -52,14 +56,10 @@ def errno_of(action: str) -> int:
     return 0 if action == "pretend" else int(getattr(errno, action))
 
 
-@cache
-def filters(profile: str) -> tuple[Filter, Filter]:
-    """The guard and the profile, in loading order.
+def is_action(action: str) -> bool:
+    return action in ("allow", "kill", "pretend") or isinstance(getattr(errno, action, None), int)
 
-    They stay two filters because the kernel then takes the stricter verdict: no rule of a profile
-    can undo one of the guard. Between two errors the later filter's wins, so the profile repeats
-    the guard's plain refusals.
-    """
-    chosen = shipped(profile)
-    refusals = tuple(rule for rule in guard().rules if not rule.when)
-    return guard(), msgspec.structs.replace(chosen, rules=refusals + chosen.rules)
+
+@cache
+def always_blocked() -> frozenset[str]:
+    return frozenset(name for rule in guard().rules if not rule.when for name in rule.names)

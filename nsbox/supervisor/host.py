@@ -30,6 +30,15 @@ class Host:
             self._start_launcher()
             self._launcher.channel.send(request, [init_end.fileno()])
 
+    def facts(self) -> dict[str, object]:
+        """What the caller is told on starting."""
+        identity = self.identity
+        return {
+            "cgroups": [home.path for home in self.layout.homes],
+            "problems": self.layout.problems,
+            "sandbox_user": (identity.uid, identity.gid) if identity.is_root else None,
+        }
+
     def close(self) -> None:
         self._launcher.stop()
         self._launcher.close()

@@ -5,17 +5,18 @@ from __future__ import annotations
 import grp
 import os
 import pwd
-import select
-import signal
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
-from nsbox.errors import SetupError
+from nsbox.channel import Channel
+from nsbox.errors import OverlayError, SetupError
 from nsbox.linux import kernelfs, mounts, process
+from nsbox.linux.paths import open_exact
 
 if TYPE_CHECKING:
-    from nsbox.wire import Op
+    from nsbox.wire import Op, Stage
 
 # Above what useradd and systemd hand out, and below 2**31, where some programs see a sign.
 _UNUSED_IDS = 0x7000_0000
@@ -63,18 +64,23 @@ class Identity:
         if self.is_root:
             os.fchown(fd, self.uid, self.gid)
 
-    def open_trees(self, ops: list[Op], trees: list[int]) -> None:
+    def open_trees(self, ops: list[Op], stage: Stage | None, trees: list[int]) -> None:
         """Append a detached mount for each bind that only root's supervisor can prepare."""
         for op in ops if self.is_root else ():
-            if op[0] == "bind" and op[4] != "init":
-                _, _, source, flags, opener = op
-                try:
-                    trees.append(mounts.clone_path(source))
-                except OSError as error:
-                    message = f"cannot open {os.fsdecode(source)}: {error.strerror}"
-                    raise SetupError(message) from error
-                if opener == "map":
-                    self._map_owner(trees[-1], os.fsdecode(source), bool(flags & mounts.RDONLY))
+            if op[0] != "bind" or op[4] == "init":
+                continue
+            _, _, source, flags, opener = op
+            if stage and opener == "stage":
+                if stage["overlay"]:
+                    trees.append(self._overlay(source, stage["folder"]))
+                    continue
+                source = stage["folder"] + b"/files"
+            try:
+                trees.append(mounts.clone_path(source))
+            except OSError as error:
+                raise SetupError(f"cannot open {os.fsdecode(source)}: {error.strerror}") from error
+            if opener == "map":
+                self._map_owner(trees[-1], os.fsdecode(source), bool(flags & mounts.RDONLY))
 
     def _map_owner(self, tree: int, source: str, read_only: bool) -> None:
         info = os.fstat(tree)
@@ -85,37 +91,72 @@ class Identity:
         except OSError as error:
             if not public:
                 raise SetupError(
-                    f"cannot give the sandbox user access to {source}: this kernel cannot id-map "
-                    f"its file system, or one mounted below it ({error.strerror}); move it to "
-                    "ext4, XFS or Btrfs, or run nsbox as an ordinary user"
+                    f"cannot give the sandbox user live access to {source}: this kernel cannot "
+                    f"id-map its file system, or one mounted below it ({error.strerror}); use it "
+                    "as a workspace in mode rw, move it to ext4, XFS or Btrfs, or do not be root"
                 ) from error
+
+    def _overlay(self, workspace: bytes, stage: bytes) -> int:
+        """Mounted by root, an overlay can rename folders and copy up other users' entries."""
+
+        def mount(parent: Channel) -> None:
+            # Before Linux 6.15 a layer has to be attached, so this is in a namespace of its own.
+            try:
+                mounts.make_all_private()
+                lower = mounts.clone_path(workspace)
+                mounts.map_ids(lower, mapping)
+                mounts.attach(lower, open_exact(stage + b"/lower"))
+                parent.send("", [mounts.new_overlay(lower, stage, privileged=True)])
+            except OSError as error:
+                parent.send(error.strerror)
+
+        owner = os.stat(workspace)
+        mapping = self._mapping(owner.st_uid, owner.st_gid)
+        with _child("mount", mount) as (_, child):
+            cause, fds = child.receive()
+        if not fds:
+            raise OverlayError(f"cannot mount an overlay: {cause}")
+        return fds[0]
 
     def _mapping(self, uid: int, gid: int) -> int:
         """A user namespace that turns this owner into the sandbox user."""
         if (uid, gid) not in self._mappings:
             if len(self._mappings) == _MAPPINGS_KEPT:
                 os.close(self._mappings.pop(next(iter(self._mappings))))
-            self._mappings[uid, gid] = _user_namespace((uid, self.uid), (gid, self.gid))
+            with _child("user", lambda parent: None) as (pid, _):
+                process.write_id_maps(pid, _turn("uid", uid, self.uid), _turn("gid", gid, self.gid))
+                self._mappings[uid, gid] = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
         return self._mappings[uid, gid]
 
 
-def _user_namespace(uids: tuple[int, int], gids: tuple[int, int]) -> int:
-    parent = os.pidfd_open(os.getpid())
-    try:
-        pid, pidfd = process.clone(process.NAMESPACES["user"])
-        if pid == 0:
-            try:
-                poller = select.poll()
-                poller.register(parent)
-                poller.poll()  # until killed, or orphaned
-            finally:
-                os._exit(0)
-    finally:
-        os.close(parent)
-    try:
-        process.write_id_maps(pid, uids, gids)
-        return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
-    finally:
-        os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
+def _turn(kind: str, owner: int, sandbox: int) -> process.IdMap:
+    """All other ids stay as they are: a file with an id that is not mapped cannot be removed."""
+    ranges = [(owner, sandbox, 1)]
+    for first, _, count in _id_ranges(kind):
+        for gap in *sorted({owner, sandbox}), first + count:
+            if first <= gap <= first + count:
+                ranges += [(first, first, gap - first)] if gap > first else []
+                first, count = gap + 1, first + count - gap - 1
+    return ranges
+
+
+@contextmanager
+def _child(namespace: str, work: Callable[[Channel], None]) -> Iterator[tuple[int, Channel]]:
+    """A process in a new namespace, which does its work and lives until the block ends."""
+    ours, theirs = Channel.pair()
+    with closing(ours):
+        with closing(theirs):
+            pid, pidfd = process.clone(process.NAMESPACES[namespace])
+            if pid == 0:
+                try:
+                    ours.close()
+                    work(theirs)
+                    theirs.receive()
+                finally:
+                    os._exit(0)
         os.close(pidfd)
+        try:
+            yield pid, ours
+        finally:
+            ours.finish()
+            os.waitpid(pid, 0)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import os
 import resource
+import signal
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nsbox import text
 from nsbox.cgroups.group import Cgroup
@@ -21,7 +22,10 @@ from nsbox.supervisor.loop import Scope
 if TYPE_CHECKING:
     from nsbox.wire import Op, Plan
 
-_DEFAULT_HARD_OPEN_FILES = 4096
+_KEPT_ELSEWHERE = {
+    **dict.fromkeys(["timeout", "max_output", "pad_time"], "supervisor"),
+    **dict.fromkeys(["max_total_size", "max_inodes"], "polling"),
+}
 _MEMORY_POLL = 0.02
 _OOM_POLL = 0.25
 _SHORTEST_CPU_POLL = 0.005
@@ -41,27 +45,25 @@ class Limits:
         self.cgroup = Cgroup(layout, plan["id"])
         self.rlimits: list[tuple[int, int, int]] = []
         self.affinity: list[int] | None = None
-        self.enforced: dict[str, tuple[float | None, str | None]] = {}
+        self.enforced: dict[str, tuple[Any, str | None]] = {}
 
-    def apply(self) -> None:
+    def apply(self, isolated: bool) -> None:
         try:
             self.cgroup.create()
             self._limit_memory(self._wanted["memory"])
             self._limit_cpus(self._wanted["cpus"])
             self._limit_pids(self._wanted["pids"])
+            self._limit_the_rest()
         except OSError as error:
             message = f"cannot set up the cgroup: {error.filename}: {error.strerror}"
             raise SetupError(message) from error
-        self._limit_open_files(self._wanted["open_files"])
-        self._member("cpu_time", self._wanted["cpu_time"], "cpuacct", None)
-        for name in "timeout", "max_output":
-            value = self._wanted[name]
-            self.enforced[name] = value, None if value is None else "supervisor"
-        core = min(1, _hard_limit(resource.RLIMIT_CORE))  # see profiles/syscalls/always-blocked
-        self.rlimits.append((resource.RLIMIT_CORE, core, core))
+        self._set_rlimits(isolated)
+        for name, mechanism in _KEPT_ELSEWHERE.items():
+            value = self._wanted.get(name)
+            self.enforced[name] = value, None if value is None else mechanism
 
     def _member(
-        self, name: str, value: float | None, controller: str, fallback: str | None
+        self, name: str, value: object, controller: str, fallback: str | None
     ) -> Member | None:
         """The cgroup that is to enforce a limit. None if there is no limit, or it falls back."""
         member = self.cgroup.get(controller)
@@ -89,7 +91,7 @@ class Limits:
             member.limit_cpus(cpus)
         elif cpus:
             # From a random one on, so that parallel sandboxes spread out.
-            allowed = sorted(os.sched_getaffinity(0))
+            allowed = sorted(self._wanted["cpuset"] or os.sched_getaffinity(0))
             first = int.from_bytes(os.urandom(2)) % len(allowed)
             self.affinity = (allowed[first:] + allowed[:first])[: math.ceil(cpus)]
 
@@ -102,18 +104,41 @@ class Limits:
             most = min(count + 1, _hard_limit(resource.RLIMIT_NPROC))
             self.rlimits.append((resource.RLIMIT_NPROC, most, most))
 
-    def _limit_open_files(self, count: int | None) -> None:
-        most = _hard_limit(resource.RLIMIT_NOFILE)
-        soft = hard = most if count is None else count
-        if "open_files" not in self._required:
-            soft, hard = min(soft, most), min(max(hard, _DEFAULT_HARD_OPEN_FILES), most)
-        elif hard > most:
+    def _limit_the_rest(self) -> None:
+        """The limits that have no default, and so no fall-back."""
+        wanted = self._wanted
+        self._member("cpu_time", wanted["cpu_time"], "cpuacct", None)
+        if (member := self._member("cpuset", wanted["cpuset"], "cpuset", None)) and wanted[
+            "cpuset"
+        ]:
+            member.limit_cpuset(wanted["cpuset"])
+        size = wanted["memory_reservation"]
+        if (member := self._member("memory_reservation", size, "memory", None)) and size:
+            member.reserve_memory(size)
+        bandwidth = self._member("io_bandwidth", wanted["io_bandwidth"], "io", None)
+        if member := self._member("iops", wanted["iops"], "io", None) or bandwidth:
+            member.limit_io(wanted["io_bandwidth"], wanted["iops"])
+
+    def _set_rlimits(self, isolated: bool) -> None:
+        count, most = self._wanted["open_files"], _hard_limit(resource.RLIMIT_NOFILE)
+        if count and count > most and "open_files" in self._required:
             raise SetupError(
                 f"cannot grant --open-files {count}: the caller's own hard limit is {most}; "
                 "raise that first (ulimit -Hn)"
             )
+        soft, hard = min(count or most, most), min(self._wanted["open_files_hard"] or most, most)
         self.rlimits.append((resource.RLIMIT_NOFILE, soft, hard))
         self.enforced["open_files"] = soft, "rlimit"
+        if (size := self._wanted["max_file_size"]) is not None:
+            size = min(size, _hard_limit(resource.RLIMIT_FSIZE))
+            self.rlimits.append((resource.RLIMIT_FSIZE, size, size))
+        self.enforced["max_file_size"] = size, None if size is None else "rlimit"
+        if isolated:
+            core = min(1, _hard_limit(resource.RLIMIT_CORE))  # see profiles/syscalls/always-blocked
+            self.rlimits.append((resource.RLIMIT_CORE, core, core))
+
+    def in_force(self) -> dict[str, Any]:
+        return {name: value for name, (value, by) in self.enforced.items() if by}
 
     def fallback_warning(self) -> str | None:
         if not self._fallbacks:
@@ -183,12 +208,14 @@ class Limits:
             soonest = max(left / (os.cpu_count() or 1), _SHORTEST_CPU_POLL)
             self._scope.after("cpu_time", soonest, self._poll_cpu_time)
 
-    def exceeded(self, wall_time: float) -> str | None:
+    def exceeded(self, wall_time: float, wait_status: int) -> str | None:
         """After the end: a limit that the command passed before the supervisor could act."""
         if (member := self.cgroup.get("memory")) and member.out_of_memory():
             return "memory"
         if self._cpu_time_left() <= 0:
             return "cpu_time"
+        if wait_status & 0x7F == signal.SIGXFSZ and self._wanted["max_file_size"] is not None:
+            return "max_file_size"
         return "timeout" if wall_time > (self._wanted["timeout"] or math.inf) else None
 
     def refused_forks(self) -> bool:

@@ -13,12 +13,42 @@ from nsbox.supervisor.loop import Loop
 from nsbox.supervisor.run import Run
 
 
+class _Request:
+    """A caller's channel, until its plan has come."""
+
+    def __init__(
+        self, loop: Loop, host: Host, caller: Channel, active: set[_Request | Run]
+    ) -> None:
+        self._loop, self._host, self._caller, self._active = loop, host, caller, active
+        active.add(self)
+        loop.watch(caller.fileno(), self._on_plan)
+
+    def _on_plan(self) -> None:
+        try:
+            request, _ = self._caller.receive()
+        except (EOFError, OSError):
+            self.abandon()
+            return
+        self._leave()
+        run = Run(self._loop, self._host, self._caller, self._active.discard, *request)
+        self._active.add(run)
+        run.start()
+
+    def abandon(self) -> None:
+        self._leave()
+        self._caller.close()
+
+    def _leave(self) -> None:
+        self._loop.unwatch(self._caller.fileno())
+        self._active.discard(self)
+
+
 class _Supervisor:
     def __init__(self, caller: Channel, host: Host, caller_pid: int) -> None:
         self._caller = caller
         self._host = host
         self._loop = Loop()
-        self._runs: set[Run] = set()
+        self._runs: set[_Request | Run] = set()
         self._open = True
         # A service manager signals every process of a job. The caller then decides what happens.
         for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
@@ -40,14 +70,14 @@ class _Supervisor:
         except OSError:  # out of descriptors: that run's channel is lost, which its caller sees
             pass
         else:
-            self._runs.add(Run(self._loop, self._host, Channel(fd), self._runs.discard))
+            _Request(self._loop, self._host, Channel(fd), self._runs)
 
     def _close(self) -> None:
         self._open = False
         self._loop.unwatch(self._caller_pidfd)
         self._loop.unwatch(self._caller.fileno())
         for run in list(self._runs):
-            run.abort("the caller is exiting")
+            run.abandon()
 
 
 def main(fd: int) -> None:
@@ -65,7 +95,7 @@ def main(fd: int) -> None:
         return
     try:
         supervisor = _Supervisor(caller, host, caller_pid)
-        caller.send(("ready", [home.path for home in host.layout.homes]))
+        caller.send(("ready", host.facts()))
         supervisor.serve()
     finally:
         host.close()

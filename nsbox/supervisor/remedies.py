@@ -21,7 +21,7 @@ _CONTAINER = (
 )
 CGROUP = (
     "run nsbox as root or in a systemd login session, "
-    "or name a delegated cgroup with --cgroup-parent"
+    "name a delegated cgroup with --cgroup-parent, or see `nsbox doctor`"
 )
 
 
@@ -54,6 +54,10 @@ def _remedy(step: str, code: int) -> str | None:
         return f"the kernel refuses one while parts of the outer /proc are covered; {_CONTAINER}"
     if step == "join the cgroup" and code in (*_REFUSED, errno.ENOENT):
         return "start nsbox from inside the delegated subtree that --cgroup-parent names"
+    if step == "use Landlock" and code in (errno.ENOSYS, errno.EOPNOTSUPP):
+        return "`executables` needs it: add landlock to the lsm= list on the kernel's command line"
+    if step == "load the seccomp filter" and code == errno.EBUSY:
+        return "the kernel allows one seccomp listener, and the sandbox around nsbox has it"
     if code == errno.ENOSYS:
         return "nsbox needs Linux 5.15 or later, with no outer filter on the new mount calls"
     return None

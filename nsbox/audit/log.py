@@ -1,0 +1,137 @@
+"""Writing the audit log: one line of ASCII JSON for each event, chained for each sandbox."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from nsbox.errors import SetupError
+
+if TYPE_CHECKING:
+    from nsbox.wire import AuditLog
+
+VERSION = 1
+CURRENT = "audit.jsonl"
+PRUNED = "pruned"  # exists once a rotated log has been deleted
+EVENTS = (
+    *("SANDBOX_CREATED", "SANDBOX_ENTERED", "SANDBOX_EXITED", "SANDBOX_DESTROYED"),
+    *("POLICY_VIOLATION", "ESCAPE_ATTEMPT", "RESOURCE_LIMIT_EXCEEDED", "SYSCALL_BLOCKED"),
+    *("SIGNAL", "APPROVAL"),
+)
+_ROTATED = re.compile(r"audit-\d{20}\.jsonl")
+_LOCK_TRIES, _LOCK_PAUSE = 200, 0.0005
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+Record = dict[str, Any]
+
+
+def now() -> str:
+    seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{nanoseconds // 1000:06}Z"
+
+
+def event_id(previous: str, record: Record) -> str:
+    """A record's place in its sandbox's chain, and a hash of it and of the id before it."""
+    content = _canonical({key: value for key, value in record.items() if key != "event_id"})
+    digest = hashlib.sha256(f"{previous}\n{content}".encode()).hexdigest()
+    return f"{int(previous.partition('-')[0] or 0) + 1}-{digest[:32]}"
+
+
+def rotated(folder: str) -> list[str]:
+    """The names of the rotated logs, oldest first."""
+    return sorted(filter(_ROTATED.fullmatch, os.listdir(folder)))
+
+
+class Chain:
+    """The records of one sandbox. With no `log` they are made but not written."""
+
+    def __init__(self, log: AuditLog | None, sandbox_id: str, head: str = "") -> None:
+        self._log = log
+        self._sandbox_id = sandbox_id
+        self.head = head
+
+    def add(self, event: str, details: dict[str, Any]) -> Record:
+        record = {"version": VERSION, "event_id": "", "sandbox_id": self._sandbox_id}
+        record |= {"timestamp": now(), "event": event, "details": details}
+        record["event_id"] = new_head = event_id(self.head, record)
+        if self._log:
+            try:
+                _append(self._log, f"{json.dumps(record)}\n".encode())
+            except OSError as error:
+                raise SetupError(
+                    f"cannot write the audit log in {self._log['folder']}: {error.strerror}; "
+                    "mend that, set NSBOX_STATE_DIR, or switch it off with --no-audit"
+                ) from error
+        self.head = new_head
+        return record
+
+
+def _append(log: AuditLog, line: bytes) -> None:
+    path = os.path.join(log["folder"], CURRENT)
+    while True:
+        fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            locked = _lock(fd)
+            info = os.fstat(fd)
+            if not is_at(path, info):  # rotated while this writer waited
+                continue
+            if locked and log["max_size"] and 0 < info.st_size > log["max_size"] - len(line):
+                _rotate(log, path)
+                continue
+            _write(fd, info.st_size, line, locked)
+            return
+        finally:
+            fcntl.flock(fd, fcntl.LOCK_UN)  # a fork may hold a copy of the descriptor
+            os.close(fd)
+
+
+def is_at(path: str, info: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(info, os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+def _lock(fd: int) -> bool:
+    """A stopped writer must not hold up deadlines, and an append alone is safe without the lock."""
+    for _ in range(_LOCK_TRIES):
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            time.sleep(_LOCK_PAUSE)
+    return False
+
+
+def _write(fd: int, size: int, line: bytes, locked: bool) -> None:
+    if size and os.pread(fd, 1, size - 1) != b"\n":  # a writer was killed in mid-line
+        start = max(0, size - (1 << 20))
+        end = os.pread(fd, size - start, start).rfind(b"\n") + 1
+        if locked and (end or not start):
+            os.ftruncate(fd, size := start + end)
+        else:
+            line = b"\n" + line
+    try:
+        while line:
+            line = line[os.write(fd, line) :]
+    except OSError:
+        if locked:
+            with suppress(OSError):
+                os.ftruncate(fd, size)
+        raise
+
+
+def _rotate(log: AuditLog, path: str) -> None:
+    older = rotated(log["folder"])
+    stamp = max(time.time_ns(), int(older[-1][6:26]) + 1 if older else 0)  # clocks can go back
+    os.rename(path, os.path.join(log["folder"], f"audit-{stamp:020}.jsonl"))
+    for name in older[: max(0, len(older) + 1 - log["keep"])] if log["keep"] else ():
+        os.close(os.open(os.path.join(log["folder"], PRUNED), os.O_CREAT, 0o600))
+        with suppress(FileNotFoundError):
+            os.unlink(os.path.join(log["folder"], name))

@@ -1,0 +1,36 @@
+"""The Landlock ruleset for the policy's `executables`."""
+
+from __future__ import annotations
+
+import os
+
+from nsbox.launcher import lookup
+from nsbox.launcher.steps import step
+from nsbox.linux import landlock
+
+
+def ruleset(names: list[bytes], env: list[bytes]) -> int:
+    with step("use Landlock"):
+        refer = landlock.REFER if landlock.abi() >= 2 else 0
+        rules = landlock.new_ruleset(landlock.EXECUTE | refer)
+        if refer:
+            _allow(rules, b"/", refer)
+    for name in names:
+        with step("allow the executable", name):
+            path = lookup.find(name, env)
+            _allow(rules, b"" if path.startswith(b"\0") else path, landlock.EXECUTE)
+            # The kernel executes a program's loader too. In a folder, it is the system's.
+            program = b"/bin/sh" if os.path.isdir(path) else path
+            try:
+                role, needed = lookup.needs(program)
+                if role == "loader" and os.path.isfile(needed):
+                    _allow(rules, needed, landlock.EXECUTE)
+            except (FileNotFoundError, PermissionError):
+                pass
+    return rules
+
+
+def _allow(rules: int, path: bytes, access: int) -> None:
+    fd = os.open(path, os.O_PATH)
+    landlock.allow(rules, fd, access)
+    os.close(fd)

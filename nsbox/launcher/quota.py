@@ -1,0 +1,152 @@
+"""Watching how much a sandbox has written, in its tmpfs mounts and the workspace's stage.
+
+No unprivileged quota exists for a folder on disk, so init counts. It can enter the folders that
+the command has closed, and a slow count delays no other sandbox.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import time
+
+from nsbox.linux.paths import open_beneath
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from nsbox.wire import Job
+
+RESERVE = 256 << 20  # of the disk, which no run may take
+_MARGIN = 128 << 20  # for what is written between two looks
+_POLL = 0.01
+_RECOUNT = 0.5
+_SLICE = 256  # entries, between which init answers the supervisor
+
+
+class Quota:
+    def __init__(self, job: Job, scratch: list[int], stage: int | None, proc: int) -> None:
+        self._most = job["quota"]
+        self._scratch, self._stage, self._proc = scratch, stage, proc
+        self._baseline = job["stage"]["baseline"] if job["stage"] else (0, 0)
+        self._in_scratch_at_start = _used(scratch)
+        self._staged = 0, 0
+        self._disk_at_start = self._disk_at_count = _used([] if stage is None else [stage])
+        self._count: Iterator[None] | None = None
+        self._pause_until, self._recount_at = 0.0, time.monotonic() + _RECOUNT
+        room = sum(info.f_blocks * info.f_frsize for info in map(os.fstatvfs, scratch))
+        size, entries = self._most
+        self._active = stage is not None or entries is not None or room > (size or room)
+
+    @property
+    def pause(self) -> float | None:
+        """How long init may sleep before the next `check`."""
+        return None if not self._active else 0 if self._count else _POLL
+
+    def check(self, final: bool = False) -> str | None:
+        """The limit that the command has passed, if any."""
+        if not self._active:
+            return None
+        verdict = self._check_stage(self._stage, final) if self._stage is not None else None
+        verdict = verdict or self._passed(self._staged)
+        self._active = verdict is None
+        return verdict
+
+    def _passed(self, staged: tuple[int, int]) -> str | None:
+        scratch = _used(self._scratch)
+        for index, name in enumerate(("max_total_size", "max_inodes")):
+            used = staged[index] + scratch[index] - self._in_scratch_at_start[index]
+            if (most := self._most[index]) is not None and used > most:
+                return name
+        return None
+
+    def _check_stage(self, stage: int, final: bool) -> str | None:
+        info, disk, now = os.fstatvfs(stage), _used([stage]), time.monotonic()
+        low = info.f_blocks and info.f_bavail * info.f_frsize < RESERVE + _MARGIN
+        if low and disk[0] > self._disk_at_start[0] + (1 << 20):
+            return "disk_space"
+        # The disk's growth is cheap to read, and says when a count might find too much.
+        growth = [disk[index] - self._disk_at_count[index] for index in (0, 1)]
+        estimate = self._staged[0] + growth[0], self._staged[1] + growth[1]
+        due = now >= self._recount_at or (now >= self._pause_until and self._passed(estimate))
+        if final or (due and not self._count):
+            self._count, self._disk_at_count = self._recount(stage), disk
+        try:
+            for _ in self._count or ():
+                if not final:
+                    break
+            else:
+                self._count = None
+        except OSError as error:
+            if error.errno != errno.ENAMETOOLONG:
+                raise
+            return "path_length"
+        return None
+
+    def _recount(self, stage: int) -> Iterator[None]:
+        began = time.monotonic()
+        size, entries, linked = self._unlinked(), 0, set()
+        for info in _walk(stage):
+            entries += 1
+            if info.st_ino not in linked:
+                size += info.st_blocks * 512
+            if info.st_nlink > 1 and not stat.S_ISDIR(info.st_mode):
+                linked.add(info.st_ino)
+            if entries % _SLICE == 0:
+                yield
+        self._staged = size - self._baseline[0], entries - self._baseline[1]
+        took = (now := time.monotonic()) - began
+        self._pause_until, self._recount_at = now + took, now + max(_RECOUNT, 10 * took)
+
+    def _unlinked(self) -> int:
+        """The size of the workspace's files that have been deleted but are still open."""
+        sizes = {}
+        scratch = {os.fstat(fd).st_dev for fd in self._scratch}
+        for pid in filter(str.isdigit, os.listdir(self._proc)):
+            try:
+                fds = os.open(f"{pid}/fd", os.O_RDONLY, dir_fd=self._proc)
+            except OSError:
+                continue
+            try:
+                for name in os.listdir(fds) if pid != "1" else ():
+                    info = os.stat(name, dir_fd=fds)
+                    deleted = not info.st_nlink and info.st_dev not in scratch
+                    if deleted and not os.readlink(name, dir_fd=fds).startswith("/memfd:"):
+                        sizes[info.st_dev, info.st_ino] = info.st_blocks * 512
+            except OSError:  # it has exited, or closed one
+                pass
+            os.close(fds)
+        return sum(sizes.values())
+
+
+def _used(filesystems: list[int]) -> tuple[int, int]:
+    infos = [os.fstatvfs(fd) for fd in filesystems]
+    size = sum((info.f_blocks - info.f_bfree) * info.f_frsize for info in infos)
+    return size, sum(info.f_files - info.f_ffree for info in infos)
+
+
+def _walk(top: int) -> Iterator[os.stat_result]:
+    pending = [b""]
+    while pending:
+        path = pending.pop()
+        try:
+            folder = open_beneath(top, path, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:
+                raise
+            continue  # it has just been moved, or is another user's
+        try:
+            for name in os.listdir(folder):
+                try:
+                    info = os.lstat(name, dir_fd=folder)
+                except OSError:
+                    continue
+                if stat.S_ISDIR(info.st_mode):
+                    pending.append(path + b"/" + os.fsencode(name))
+                yield info
+        except FileNotFoundError:
+            pass
+        finally:
+            os.close(folder)

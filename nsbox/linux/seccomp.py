@@ -1,0 +1,73 @@
+"""Loading a seccomp filter, and answering the calls that it passes to a listener."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import select
+import struct
+
+from nsbox.linux.calls import syscall, words
+
+_SET_MODE_FILTER, _NEW_LISTENER = 1, 8
+_RECEIVE, _SEND, _ID_VALID = 0xC0502100, 0xC0182101, 0x40082102
+_NOTIFICATION = struct.Struct("QIIiIQ6Q")
+_RESPONSE = struct.Struct("QqiI")
+
+
+def _address(data: bytes) -> int:
+    return ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
+
+
+class Handover:
+    """Loads a filter and sends its listener away. Between the two, Python has little to do.
+
+    That matters, as a refused call would wait for a supervisor that does not have the listener yet.
+    """
+
+    def __init__(self, program: bytes, message: bytes, listener: int) -> None:
+        """`listener` is the lowest free descriptor, which the kernel will pick."""
+        vector = words(_address(message), len(message))
+        rights = struct.pack("QiiQ", 20, 1, 1, listener)  # SOL_SOCKET, SCM_RIGHTS
+        self._alive = program, message, vector, rights
+        self._listener = listener
+        self._program = words(len(program) // 8, _address(program))
+        self._header = words(0, 0, _address(vector), 1, _address(rights), len(rights), 0)
+
+    def load(self, socket: int, secret: int) -> None:
+        listener = syscall("seccomp", _SET_MODE_FILTER, _NEW_LISTENER, self._program)
+        if listener != self._listener:
+            raise OSError(0, "the listener has an unexpected descriptor")
+        syscall("sendmsg", socket, self._header, 0, 0, 0, secret)
+
+
+def receive(listener: int) -> tuple[int, int, int, list[int]] | None:
+    """A waiting call as (id, pid, number, arguments). Raises EOFError if no more can come."""
+    poller = select.poll()
+    poller.register(listener, select.POLLIN)
+    events = sum(event for _, event in poller.poll(0))
+    if not events & select.POLLIN:  # the ioctl would block
+        if events:
+            raise EOFError
+        return None
+    try:
+        data = fcntl.ioctl(listener, _RECEIVE, bytes(_NOTIFICATION.size))
+    except FileNotFoundError:  # a signal has interrupted the call
+        return None
+    call, pid, _, number, _, _, *arguments = _NOTIFICATION.unpack(data)
+    return call, pid, number, arguments
+
+
+def still_waiting(listener: int, call: int) -> bool:
+    try:
+        fcntl.ioctl(listener, _ID_VALID, words(call))
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def refuse(listener: int, call: int, code: int) -> None:
+    try:
+        fcntl.ioctl(listener, _SEND, _RESPONSE.pack(call, 0, -code, 0))
+    except FileNotFoundError:
+        pass

@@ -1,0 +1,38 @@
+"""The command's environment."""
+
+from __future__ import annotations
+
+import os
+from fnmatch import fnmatchcase
+
+from nsbox.policy.model import Policy
+
+HOME = "/home/sandbox"
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# GNU nproc obeys the first, so `make -j$(nproc)` follows the CPU limit too.
+_THREAD_COUNTS = (
+    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS"),
+    *("GOMAXPROCS", "RAYON_NUM_THREADS", "CARGO_BUILD_JOBS", "PYTHON_CPU_COUNT"),
+)
+# These would name a user and folders that the sandbox does not have.
+_NOT_INHERITED = "HOME", "USER", "LOGNAME", "PWD", "OLDPWD", "TMPDIR", "XDG_RUNTIME_DIR"
+
+
+def base(policy: Policy, threads: int | None) -> dict[str, str]:
+    env = {"PATH": _PATH, "LANG": "C.UTF-8"}
+    if policy.level:
+        env |= {"HOME": HOME, "USER": "sandbox", "LOGNAME": "sandbox"}
+    return env | dict.fromkeys(_THREAD_COUNTS if threads else (), str(threads))
+
+
+def passed(policy: Policy) -> dict[str, str]:
+    """What comes from the caller."""
+    process = policy.process
+    if process.env_mode == "inherit":
+        names = [name for name in os.environ if name not in _NOT_INHERITED or not policy.level]
+    else:
+        listed = process.pass_env
+        names = [
+            n for n in (os.environ if listed else ()) if any(fnmatchcase(n, p) for p in listed)
+        ]
+    return {name: os.environ[name] for name in names}

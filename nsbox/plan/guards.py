@@ -1,0 +1,124 @@
+"""The parts of its shares that a sandbox must not see or change."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from nsbox import folders
+from nsbox.errors import PolicyError
+from nsbox.plan import setid
+from nsbox.plan.paths import Trace, rebase, trace, within
+from nsbox.plan.shares import Shares, Shown
+from nsbox.plan.tree import Tree
+
+
+def place(shares: Shares, tree: Tree, protected: Sequence[str]) -> list[str]:
+    """Hide, freeze and pin within each share. Returns the sandbox paths to hide at the end."""
+    masks: list[str] = []
+    hidden = [way for path in shares.files.hidden for way in _hide(shares, tree, path, masks)]
+    own = [trace(p) for p in (*folders.state(), *folders.user_config(), folders.SYSTEM_CONFIG)]
+    masks += [path for way in own + hidden for path in tree.base_shows(way.real)]
+    frozen = shares.frozen
+    if any(shown.writable for shown in shares.shown):
+        frozen = frozen + [trace(path) for path in [*protected, *_own_code()]]
+    for shown in shares.shown:
+        for way in own + hidden:
+            if within(shown.source, way.real):
+                whose = "one of nsbox's own folders" if way in own else "hidden"
+                raise PolicyError(f"cannot show {shown.source}: {way.real} is {whose}")
+        locked = []
+        if shown.writable:
+            _make_own_folders(shown.source, own)
+            locked = frozen + ([] if shown.staged else _live_dangers(shown, shares.warnings))
+        for path, kind in sorted(_guards(shown, tree, locked, own + hidden).items()):
+            tree.follow_with(shown.dest, kind, rebase(path, shown.source, shown.dest))
+    return list(dict.fromkeys(masks))
+
+
+def _hide(shares: Shares, tree: Tree, path: str, masks: list[str]) -> Iterator[Trace]:
+    """Hide every reading of `path`, as the host's and as the sandbox's. Yields the former."""
+    inside = [os.path.abspath(path)]
+    if shares.workspace and not os.path.isabs(path):
+        inside.append(os.path.normpath(os.path.join(shares.workspace_dest, path)))
+    masks += inside
+    candidates = [path, *(shares.on_host(tree.resolve(each)) for each in inside)]
+    found = [each for each in candidates if each and os.path.lexists(each)]
+    in_base = tree.in_base(tree.resolve(inside[0]))
+    if not (found or (in_base and os.path.lexists(in_base)) or inside[0] in shares.files.tmpfs):
+        shares.warnings.append(f"there is nothing to hide at {path}")
+    yield from map(trace, found)
+
+
+def _guards(shown: Shown, tree: Tree, frozen: list[Trace], hidden: list[Trace]) -> dict[str, str]:
+    """What to do to which host path within one share."""
+
+    def inside(path: str) -> bool:
+        return path != shown.source and within(path, shown.source)
+
+    guards: dict[str, str] = {}
+    if shown.writable:
+        # Renaming a folder above a guarded path or a mount would free that path for another file.
+        ways = [way for way in frozen + hidden if way.real != shown.source]
+        mounts = (rebase(path, shown.dest, shown.source) for path in tree.mounts_below(shown.dest))
+        ways += [trace(os.path.dirname(path), lambda path: None) for path in mounts]
+        guards |= {path: "pin" for way in ways for path in way.visited if inside(path)}
+        guards |= {way.real: "freeze" for way in frozen if inside(way.real)}
+    masked = [way.real for way in hidden if inside(way.real)]
+    guards |= dict.fromkeys(masked, "mask")
+    return {
+        path: kind
+        for path, kind in guards.items()
+        if os.path.lexists(path) and not any(path != m and within(path, m) for m in masked)
+    }
+
+
+def _live_dangers(shown: Shown, warnings: list[str]) -> list[Trace]:
+    """What a live bind has to keep read-only, where a stage would simply not apply it."""
+    if shown.source in _import_folders():
+        warnings.append(f"the command can plant modules in {shown.source}, which is on sys.path")
+    privileged = list(setid.privileged_files(shown.source))
+    if shown.source in privileged:
+        raise PolicyError(
+            f"cannot make {shown.source} writable: it is a setuid, setgid or capable "
+            "program, or a folder that cannot be searched for them"
+        )
+    closed = [path for path in privileged if os.path.isdir(path)]
+    warnings += [f"{path} is read-only, because it cannot be listed" for path in closed[:3]]
+    return [trace(path) for path in privileged]
+
+
+def _import_folders() -> list[str]:
+    return [os.path.realpath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def import_folders_in(workspace: str) -> list[str]:
+    """The folders in a workspace from which this process imports."""
+    inside = {path[len(workspace) + 1 :] for path in _import_folders() if within(path, workspace)}
+    return sorted(inside)
+
+
+def _own_code() -> list[str]:
+    """What the next call of nsbox will load, outside any sandbox."""
+    libraries = os.path.dirname(os.path.dirname(msgspec.__file__))
+    shipped = folders.shipped("profiles"), folders.shipped("rootfs")
+    return [folders.PACKAGE, *shipped, libraries, sys.prefix, sys.base_prefix]
+
+
+def _make_own_folders(source: str, own: list[Trace]) -> None:
+    """Only what exists can be hidden, and the command must not be the one to create these."""
+    for way in own:
+        if within(way.real, source) and not os.path.lexists(way.real):
+            missing = [path for path in way.visited if not os.path.lexists(path)]
+            for path in missing:
+                owner = os.stat(os.path.dirname(path))
+                if os.geteuid() not in (0, owner.st_uid) and not os.access(
+                    os.path.dirname(path), os.W_OK
+                ):
+                    break  # nor could the command
+                os.makedirs(path, 0o755 if path == folders.SYSTEM_CONFIG else 0o700, exist_ok=True)
+                if os.geteuid() == 0:
+                    os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)

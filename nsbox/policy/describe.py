@@ -1,0 +1,51 @@
+"""The policy as a file would hold it, and the JSON Schema of such files."""
+
+from typing import Any
+
+from nsbox.policy import files
+from nsbox.policy.layers import Effective
+from nsbox.policy.model import CEILINGS, SECTIONS, SETTINGS
+
+
+def as_document(effective: Effective) -> dict[str, Any]:
+    document: dict[str, Any] = {"version": files.VERSION}
+    for setting in SETTINGS.values():
+        if effective.policy.level or setting.level_0:
+            table = document.setdefault(setting.section, {}) if setting.section else document
+            table[setting.key] = setting.kind.spell(setting.value_in(effective.policy))
+    ceilings = effective.ceilings
+    return document | {"ceilings": {k: SETTINGS[k].kind.spell(ceilings[k].value) for k in ceilings}}
+
+
+def origins(effective: Effective) -> dict[str, str]:
+    """Where each value of `as_document` came from, by its dotted path."""
+    found = {s.path: effective.origins.get(s.keyword, "default") for s in SETTINGS.values()}
+    return found | {f"ceilings.{key}": each.origin for key, each in effective.ceilings.items()}
+
+
+def schema() -> dict[str, Any]:
+    def table(properties: dict[str, Any]) -> dict[str, Any]:
+        return {"type": "object", "properties": properties, "additionalProperties": False}
+
+    def section(name: str) -> dict[str, Any]:
+        return {
+            s.key: {"description": s.help, **s.kind.schema, "default": s.kind.spell(s.default)}
+            for s in SETTINGS.values()
+            if s.section == name
+        }
+
+    extends = f"A profile ({', '.join(files.PROFILES)}) or a file to start from."
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "nsbox policy",
+        **table(
+            {
+                "$schema": {"type": "string"},
+                "version": {"const": files.VERSION},
+                "extends": {"type": "string", "description": extends},
+                **section(""),
+                **{name: table(section(name)) for name in SECTIONS},
+                "ceilings": table({key: SETTINGS[key].kind.schema for key in CEILINGS}),
+            }
+        ),
+    }

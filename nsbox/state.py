@@ -1,0 +1,74 @@
+"""The state folder: the audit log, withheld changes and the quarantine."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from nsbox import folders
+from nsbox.errors import SetupError
+
+VERSION = 1
+
+
+def path_of(name: str) -> str:
+    if not (places := folders.state()):
+        raise SetupError("there is no home folder to keep state in; set NSBOX_STATE_DIR")
+    return os.path.join(places[0], name)
+
+
+def folder(name: str) -> str:
+    """Make a private folder in it. The state folder itself may exist, and keeps its mode."""
+    path = path_of(name)
+    try:
+        try:
+            info = os.stat(path)
+        except FileNotFoundError:
+            make_private(path)
+            info = os.stat(path)
+    except OSError as error:
+        remedy = "set NSBOX_STATE_DIR to a folder that you can write to"
+        raise SetupError(f"cannot create {path}: {error.strerror}; {remedy}") from error
+    if info.st_uid != os.geteuid() or info.st_mode & 0o077:
+        raise SetupError(f"{path} must belong to user {os.geteuid()} and have mode 700")
+    return path
+
+
+def make_private(path: str) -> None:
+    if not os.path.isdir(parent := os.path.dirname(path)):
+        make_private(parent)
+    try:
+        os.mkdir(path, 0o700)
+    except FileExistsError:
+        return
+    os.chmod(path, 0o700)  # whatever the umask
+
+
+def write(path: str, content: bytes) -> None:
+    """Replace a file in one step, so that a crash leaves the old or the new one."""
+    draft = f"{path}.{os.urandom(4).hex()}.new"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            os.fchmod(file.fileno(), 0o600)
+            file.write(content)
+        os.replace(draft, path)
+    except BaseException:
+        if os.path.exists(draft):
+            os.unlink(draft)
+        raise
+
+
+def save(path: str, record: dict[str, Any]) -> None:
+    write(path, json.dumps({"version": VERSION, **record}).encode())
+
+
+def load(path: str) -> dict[str, Any]:
+    with open(path, "rb") as file:
+        try:
+            record = json.load(file)
+        except ValueError as error:
+            raise SetupError(f"{path} is damaged: {error}") from None
+    if not isinstance(record, dict) or record.pop("version", None) != VERSION:
+        raise SetupError(f"{path} is not of version {VERSION}; a newer nsbox may have written it")
+    return record

@@ -1,0 +1,195 @@
+"""Copying and comparing entries between confined folders. Setuid and setgid never come along."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from nsbox.launcher.quota import RESERVE
+from nsbox.workspace.folder import Folder, is_dir, join
+
+MODE = 0o1777
+_CHUNK = 1 << 20
+
+
+class Owners(NamedTuple):
+    """For root, who can give files away: the owner `old` becomes `new`, and others stay."""
+
+    old: tuple[int, int] = (-1, -1)
+    new: tuple[int, int] = (-1, -1)
+
+    def of(self, info: os.stat_result) -> tuple[int, int]:
+        uid = self.new[0] if info.st_uid == self.old[0] else info.st_uid
+        return uid, self.new[1] if info.st_gid == self.old[1] else info.st_gid
+
+
+def can_copy(info: os.stat_result) -> bool:
+    return stat.S_IFMT(info.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO)
+
+
+def check_room(fd: int, needed: int) -> None:
+    """Small changes are let through on a disk that was already low."""
+    info = os.fstatvfs(fd)
+    if needed > _CHUNK and info.f_blocks and needed > info.f_bavail * info.f_frsize - RESERVE:
+        raise OSError(errno.ENOSPC, "that would take the disk's last 256m")
+
+
+def _extents(fd: int) -> Iterator[tuple[int, int]]:
+    """The parts that are not holes, so that a sparse terabyte costs nothing."""
+    end = 0
+    while True:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        yield start, (end := os.lseek(fd, start, os.SEEK_HOLE))
+
+
+def _copy_attributes(source: int, target: int) -> None:
+    with suppress(OSError):  # a file system may have none, or no room for them
+        for name in os.listxattr(source):
+            if name.startswith(("user.", "system.posix_acl_")) and "user.overlay." not in name:
+                os.setxattr(target, name, os.getxattr(source, name))
+
+
+def _give(info: os.stat_result, owners: Owners | None, chown: Callable[[int, int], None]) -> None:
+    if owners:
+        chown(*owners.of(info))
+    elif info.st_gid != os.getegid():
+        with suppress(OSError):  # not a group of this user's
+            chown(-1, info.st_gid)
+
+
+def fill(
+    target: int, source: Folder, path: str, info: os.stat_result, owners: Owners | None
+) -> None:
+    """Make an open, empty file like a regular file of `source`."""
+    with source.open(path) as file:
+        for start, end in _extents(file.fileno()):
+            os.lseek(target, start, os.SEEK_SET)
+            while start < end and (sent := os.sendfile(target, file.fileno(), start, end - start)):
+                start += sent
+        os.ftruncate(target, info.st_size)
+        _copy_attributes(file.fileno(), target)
+    _give(info, owners, lambda uid, gid: os.fchown(target, uid, gid))
+    os.fchmod(target, info.st_mode & MODE)
+    os.utime(target, ns=(info.st_atime_ns, info.st_mtime_ns))
+
+
+def create(
+    at: tuple[int, str], source: Folder, path: str, info: os.stat_result, owners: Owners | None
+) -> None:
+    """Make a new entry like one of `source`. A folder is left empty and private."""
+    folder, name = at
+    if stat.S_ISREG(info.st_mode):
+        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+        try:
+            fill(fd, source, path, info, owners)
+        finally:
+            os.close(fd)
+        return
+    if is_dir(info):
+        os.mkdir(name, 0o700, dir_fd=folder)
+    elif stat.S_ISLNK(info.st_mode):
+        os.symlink(source.readlink(path), name, dir_fd=folder)
+    else:
+        os.mkfifo(name, 0o600, dir_fd=folder)
+    made = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+    try:
+        if stat.S_IFMT(os.fstat(made).st_mode) != stat.S_IFMT(info.st_mode):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+        _give(info, owners, lambda u, g: os.chown(name, u, g, dir_fd=folder, follow_symlinks=False))
+        if stat.S_ISFIFO(info.st_mode):
+            os.chmod(f"/proc/self/fd/{made}", info.st_mode & MODE)
+        times = info.st_atime_ns, info.st_mtime_ns
+        os.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
+    finally:
+        os.close(made)
+
+
+def same(one: Folder, other: Folder, path: str, a: os.stat_result, b: os.stat_result) -> bool:
+    """Whether two entries that are not folders have one type, mode and content."""
+    if (a.st_mode ^ b.st_mode) & (0o170000 | MODE) or a.st_size != b.st_size:
+        return False
+    if stat.S_ISLNK(a.st_mode):
+        return one.readlink(path) == other.readlink(path)
+    if not stat.S_ISREG(a.st_mode):
+        return True
+    with one.open(path) as left, other.open(path) as right:
+        fds = left.fileno(), right.fileno()
+        return all(
+            os.pread(fds[0], min(_CHUNK, end - at), at)
+            == os.pread(fds[1], min(_CHUNK, end - at), at)
+            for start, end in {*_extents(fds[0]), *_extents(fds[1])}
+            for at in range(start, end, _CHUNK)
+        )
+
+
+class TreeCopy:
+    """Copies trees from one folder to another, keeping hard links and skipping what it cannot."""
+
+    def __init__(self, source: Folder, target: Folder, owners: Owners | None) -> None:
+        self._source, self._target, self._owners = source, target, owners
+        self._first_names: dict[tuple[int, int], str] = {}
+        self.inodes: dict[str, int] = {}  # of the copies, by their paths
+        self.size = 0
+
+    def copy(self, old: str, new: str, info: os.stat_result, empty: Collection[str] = ()) -> None:
+        """`new` is created unless it is "", the target itself. Folders in `empty` are left so."""
+        pending, folders = [(old, new, info)], []
+        while pending:
+            old, new, info = pending.pop()
+            try:
+                children = self._source.entries(old) if is_dir(info) and old not in empty else {}
+                if new and can_copy(info):
+                    self._entry(old, new, info)
+            except FileNotFoundError:
+                continue
+            except PermissionError:
+                if info.st_uid == os.geteuid():  # the caller's own, which `overriding` can read
+                    raise
+                with self._target.parent(new) as (folder, name), suppress(FileNotFoundError):
+                    os.unlink(name, dir_fd=folder)
+                continue
+            folders += [(old, new, info)] if is_dir(info) else []
+            pending += [(join(old, name), join(new, name), children[name]) for name in children]
+        for old, new, info in reversed(folders):
+            with self._source.dir(old) as original, self._target.dir(new) as fd:
+                _copy_attributes(original, fd)
+                os.fchmod(fd, info.st_mode & (MODE | stat.S_ISGID))
+                os.utime(fd, ns=(info.st_atime_ns, info.st_mtime_ns))
+                self.size += os.fstat(fd).st_blocks * 512 if new else 0
+
+    def copy_whole(self, old: str, new: str, info: os.stat_result) -> None:
+        """Like `copy`, but after a crash `new` is either complete or not there."""
+        draft, known = f"draft-{os.urandom(8).hex()}", len(self._first_names)
+        self.copy(old, draft, info)
+        with self._target.parent(new) as (folder, name):
+            os.rename(draft, name, src_dir_fd=self._target.fd, dst_dir_fd=folder)
+        for key in list(islice(reversed(self._first_names), len(self._first_names) - known)):
+            self._first_names[key] = new + self._first_names[key].removeprefix(draft)
+
+    def _entry(self, old: str, new: str, info: os.stat_result) -> None:
+        key = info.st_dev, info.st_ino
+        with self._target.parent(new) as (folder, name):
+            if first := self._first_names.get(key):
+                with self._target.parent(first) as (other, other_name):
+                    os.link(
+                        other_name, name, src_dir_fd=other, dst_dir_fd=folder, follow_symlinks=False
+                    )
+            else:
+                check_room(folder, info.st_blocks * 512 + (_CHUNK if self.size > _CHUNK else 0))
+                create((folder, name), self._source, old, info, self._owners)
+            made = os.lstat(name, dir_fd=folder)
+        self.inodes[new] = made.st_ino
+        if not first and not is_dir(info):
+            self.size += made.st_blocks * 512
+            if info.st_nlink > 1:
+                self._first_names[key] = new

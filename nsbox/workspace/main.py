@@ -1,0 +1,62 @@
+"""Work on files that their owner has closed to itself, as with `chmod 000` or a read-only folder.
+
+Opening them up with chmod would lose their modes to a kill. Instead the work is done again in a
+helper with a user namespace of its own, in which an owner passes every check on its own files.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from nsbox.channel import Channel
+from nsbox.errors import SetupError
+from nsbox.helper import Helper
+from nsbox.linux import process
+from nsbox.workspace import apply, scan, showing, stages
+from nsbox.workspace.store import ChangeSet
+
+
+def _jobs(last_try: bool) -> dict[str, Callable[..., Any]]:
+    return {
+        "prepare": stages.prepare,
+        "scan": scan.journal,
+        "apply": lambda changes, force: apply.carry_out(changes, force, last_try),
+        "diff": showing.diff,
+    }
+
+
+def perform(job: str, changes: ChangeSet, lock: int, *arguments: object) -> Any:
+    """Do a job, which may update `changes`. The helper shares `lock`, as it may outlive us."""
+    is_root = changes.sandbox_user is not None
+    try:
+        return _jobs(last_try=is_root)[job](changes, *arguments)
+    except PermissionError:
+        if is_root:
+            raise
+    helper = Helper("workspace", {})
+    try:
+        helper.channel.send((job, changes.as_data(), arguments), [lock])
+        (result, data, error), _ = helper.channel.receive()
+    except (EOFError, ConnectionError):
+        raise SetupError(f"the helper for closed files died: {helper.last_words()}") from None
+    finally:
+        helper.stop()
+        helper.close()
+    if error:
+        raise OSError(*error)
+    vars(changes).update(vars(ChangeSet.from_data(data)))
+    return result
+
+
+def main(fd: int) -> None:
+    caller = Channel(fd)
+    (job, data, arguments), _ = caller.receive()
+    changes, uid, gid = ChangeSet.from_data(data), os.geteuid(), os.getegid()
+    try:
+        process.unshare(process.NAMESPACES["user"])
+        process.write_id_maps("self", [(uid, uid, 1)], [(gid, gid, 1)])
+        caller.send((_jobs(last_try=True)[job](changes, *arguments), changes.as_data(), None))
+    except OSError as error:
+        caller.send((None, None, (error.errno, error.strerror, error.filename)))

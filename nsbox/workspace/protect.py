@@ -1,0 +1,172 @@
+"""Holding back the changes that would later run on the host."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+import sys
+from fnmatch import fnmatchcase
+from functools import cache
+
+from nsbox.workspace import gitconfig
+from nsbox.workspace.folder import Folder, ancestors, join
+from nsbox.workspace.store import ChangeSet, Step
+
+_LARGEST = 1 << 20
+# Besides the standard library: what nsbox imports, or what that and Python try to.
+_IMPORTED = "nsbox", "click", "msgspec", "pyseccomp", "org", "sitecustomize", "usercustomize"
+_MODULE = re.compile(r"(\w+)((?:/.+)?\.(?:pyc?|(?:[^/]*\.)?so))?", re.DOTALL)
+_MARKERS = "head", "objects", "refs", "commondir"
+# Below a repository, these hold names that people choose, such as a branch called "hooks/fix".
+_FREE_NAMES = "refs", "logs"
+
+
+def hold_back(steps: list[Step], stage: Folder, host: Folder, changes: ChangeSet) -> list[Step]:
+    git = _Git(stage, host)
+    patterns = [pattern.split("/") for pattern in [*changes.protected, *git.named_by_the_config()]]
+
+    def reason(step: Step) -> str | None:
+        if step.action == "finish" and not step.kind:
+            return None
+        parts = step.path.split("/")
+        for pattern in patterns if step.path else ():
+            # A link above a protected path would choose its content as well.
+            covered = len(parts) >= len(pattern) or (
+                step.action == "put" and _is_link(stage, step.path)
+            )
+            if covered and all(map(fnmatchcase, parts, pattern)):
+                return "it is protected"
+        if step.action == "put" and _shadows_a_module(step.path, changes.import_folders, stage):
+            return "nsbox or its caller could import it"
+        return git.danger(step) if step.action in ("put", "mkdir") else None
+
+    return [
+        s._replace(hold=", and ".join(filter(None, [reason(s), s.hold])) or None) for s in steps
+    ]
+
+
+def _shadows_a_module(path: str, import_folders: list[str], stage: Folder) -> bool:
+    for folder in import_folders:
+        if not folder or path.startswith(f"{folder}/"):
+            match = _MODULE.fullmatch(path[len(folder) :].lstrip("/"))
+            known = match and (match[1] in sys.stdlib_module_names or match[1] in _IMPORTED)
+            if match and known and (match[2] or _is_link(stage, path)):
+                return True
+    return False
+
+
+def _is_link(folder: Folder, path: str) -> bool:
+    info = folder.stat(path)
+    return info is not None and stat.S_ISLNK(info.st_mode)
+
+
+def _content(folder: Folder, path: str) -> bytes | None:
+    """None unless it is a regular file of a sensible size."""
+    info = folder.stat(path)
+    small = info and stat.S_ISREG(info.st_mode) and info.st_size <= _LARGEST
+    return folder.read(path, _LARGEST) if small else None
+
+
+def _is_repository(folder: str, *sides: Folder) -> bool:
+    """As git would find it: also a bare one, which it obeys as soon as someone enters it."""
+
+    def has(name: str) -> bool:
+        return any(side.stat(join(folder, name)) for side in sides)
+
+    return has("HEAD") and (has("commondir") or (has("objects") and has("refs")))
+
+
+class _Git:
+    def __init__(self, stage: Folder, host: Folder) -> None:
+        self._stage, self._host = stage, host
+        self._is_repository = cache(lambda folder: _is_repository(folder, stage, host))
+
+    def named_by_the_config(self) -> list[str]:
+        """The hooks folder and included files that the host's own config puts in the workspace."""
+        found = []
+        for entry in gitconfig.parse(_content(self._host, ".git/config") or b""):
+            included = entry.section in ("include", "includeif") and entry.key == "path"
+            if included or entry.name == "core.hookspath":
+                value = os.fsdecode(entry.plain_value.encode("latin-1"))
+                path = os.path.join(self._host.path, ".git" if included else "", value)
+                found.append(os.path.relpath(path, self._host.path))
+        if _is_link(self._host, ".git/hooks"):
+            path = os.path.join(self._host.path, ".git", self._host.readlink(".git/hooks"))
+            found.append(os.path.relpath(path, self._host.path))
+        return [re.sub(r"[*?\[]", r"[\g<0>]", path) for path in found if path != "."]
+
+    def danger(self, step: Step) -> str | None:
+        path = step.path
+        parts = path.lower().split("/")
+        if parts[-1] == ".git" and step.action == "put":
+            return None if self._points_inside(path, "gitdir: ") else "it redirects git"
+        if ".git" in parts[:-1]:
+            inside = parts[parts.index(".git") + 1 :]
+        else:
+            bare = next(
+                (each for each in [*ancestors(path)][::-1] if self._is_repository(each)), None
+            )
+            if bare is None:
+                return None
+            inside = parts[len(bare.split("/")) if bare else 0 :]
+            if step.kind == "added" and len(inside) == 1 and inside[0] in _MARKERS:
+                # Its config may have come in earlier, when the folder was no repository yet.
+                planted = any(self._host.stat(join(bare, name)) for name in ("config", "hooks"))
+                if planted and not _is_repository(bare, self._host):
+                    return "it would make a git repository of a folder with a config or hooks"
+        return self._danger_inside(step, inside) if step.action == "put" else None
+
+    def _danger_inside(self, step: Step, parts: list[str]) -> str | None:
+        path, name = step.path, parts[-1]
+        if _is_link(self._stage, path):
+            return "it is a link inside a git repository"
+        if parts[0] in _FREE_NAMES and not self._nested(path, len(parts)):
+            return None
+        if "hooks" in parts and not name.endswith(".sample"):
+            return "it is a git hook"
+        if name == "commondir" and not self._points_inside(path, ""):
+            return "it redirects git"
+        if name not in ("config", "config.worktree", "git-rebase-todo"):
+            return None
+        if (content := _content(self._stage, path)) is None:
+            return "it is not a plain git file"
+        if name == "git-rebase-todo":
+            return (
+                "it makes git run a command" if re.search(rb"(?m)^\s*(exec|x)\s", content) else None
+            )
+        folder = path.rpartition("/")[0]
+        old = _content(self._host, path) or b""
+        key = gitconfig.first_danger(old, content, lambda to: self._resolve(folder, to) is not None)
+        return f"the git setting {key[:80]} could run a command" if key else None
+
+    def _nested(self, path: str, depth: int) -> bool:
+        """Whether a folder between the repository and `path` is a repository of its own."""
+        return any(map(self._is_repository, [*ancestors(path)][: depth - 1]))
+
+    def _points_inside(self, path: str, lead: str) -> bool:
+        """A worktree's or submodule's pointer is fine if it leads to a place that is checked."""
+        text = os.fsdecode(_content(self._stage, path) or b"").removesuffix("\n")
+        if not text.startswith(lead) or not text.isprintable():
+            return False
+        target = self._resolve(path.rpartition("/")[0], text.removeprefix(lead))
+        _, in_git, below = f"/{target or ''}/".lower().partition("/.git/")
+        return bool(in_git) and below.partition("/")[0] in ("", "modules", "worktrees")
+
+    def _resolve(self, folder: str, target: str) -> str | None:
+        """The path in the workspace that `target` names, unless it leaves or passes a link."""
+        if target.startswith("/"):
+            tops = (f"{top}/" for top in ("/workspace", self._host.path))
+            if not (top := next(filter(f"{target}/".startswith, tops), None)):
+                return None
+            folder, target = "", target[len(top) :]
+        for name in target.split("/"):
+            if name == ".." and not folder:
+                return None
+            if name not in ("", "."):
+                folder = folder.rpartition("/")[0] if name == ".." else join(folder, name)
+                if len(name) > 200 or any(
+                    _is_link(side, folder) for side in (self._stage, self._host)
+                ):
+                    return None
+        return folder

@@ -1,0 +1,108 @@
+"""Sets of changes in the state folder, each in changes/WORKSPACE_HASH-RUN_ID.
+
+record.json     the fields of ChangeSet, with the journal once there is one
+files/          the overlay's upper layer, or the copy
+copied.json     for a copy: the inode of each entry as it was made
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from nsbox import state
+from nsbox.workspace.folder import remove_tree
+
+_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
+
+# running: no journal yet. applying: the journal is to be carried out by whoever comes next.
+# withheld: only `nsbox changes` touches it.
+Phase = Literal["running", "applying", "withheld"]
+
+
+class Step(NamedTuple):
+    action: Literal["unlink", "rmdir", "mkdir", "put", "finish"]
+    path: str
+    kind: str | None = None  # the change that it is reported as
+    expected: list[int] | None = None  # the `signature` of the host's entry, if there was one
+    hold: str | None = None  # why it is not applied
+    mode: int | None = None  # these two are for finishing a folder
+    mtime: int | None = None
+
+
+def signature(info: os.stat_result | None) -> list[int] | None:
+    """Not the ctime, which changes when a step removes another name of the same file."""
+    return None if info is None else [info.st_ino, info.st_size, info.st_mtime_ns, info.st_mode]
+
+
+@dataclass
+class ChangeSet:
+    folder: str
+    id: str
+    workspace: str
+    workspace_inode: int
+    created: str
+    protected: list[str]
+    import_folders: list[str]  # those within it that are on the caller's sys.path
+    discard: bool
+    token: str  # names its temporary file in the workspace
+    sandbox_user: list[int] | None = None  # for root: who owns the stage's files, and
+    owner: list[int] | None = None  # whose they will be
+    overlay: bool = True
+    since: int = 0  # host entries with a later ctime were changed during the run
+    copied: int = 0  # entries of the copy with a later ctime were changed by the command
+    phase: Phase = "running"
+    reason: str | None = None
+    steps: list[Step] | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def files(self) -> str:
+        return os.path.join(self.folder, "files")
+
+    def as_data(self) -> dict[str, Any]:
+        steps = None if self.steps is None else [list(step) for step in self.steps]
+        return {**vars(self), "steps": steps}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> ChangeSet:
+        steps = None if data["steps"] is None else [Step(*step) for step in data["steps"]]
+        return cls(**{**data, "steps": steps})
+
+    def save(self) -> None:
+        record = self.as_data()
+        del record["folder"]  # so that the state folder can be moved
+        state.save(os.path.join(self.folder, "record.json"), record)
+
+    def drop(self) -> None:
+        # The record goes first: a folder without one is rubbish, however much of it is left.
+        with suppress(FileNotFoundError):
+            os.unlink(os.path.join(self.folder, "record.json"))
+        remove_tree(self.folder)
+
+
+def prefix(workspace: str) -> str:
+    return hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]
+
+
+def folders(top: str, workspace: str | None = None) -> list[str]:
+    start = "" if workspace is None else prefix(workspace)
+    names = os.listdir(top) if os.path.isdir(top) else []
+    return [os.path.join(top, n) for n in names if n.startswith(start) and _NAME.fullmatch(n)]
+
+
+def id_of(folder: str) -> str:
+    return folder[-16:]
+
+
+def load(folder: str) -> ChangeSet | None:
+    try:
+        return ChangeSet.from_data(
+            {**state.load(os.path.join(folder, "record.json")), "folder": folder}
+        )
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,161 @@
+"""The workspace's part in one run: a stage before it, and afterwards applying or withholding."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from nsbox import folders, state
+from nsbox.audit.log import now
+from nsbox.errors import PolicyError, SetupError
+from nsbox.linux import kernelfs
+from nsbox.plan import guards
+from nsbox.plan.paths import within
+from nsbox.plan.shares import WORKSPACE
+from nsbox.policy.model import Filesystem
+from nsbox.result import Change
+from nsbox.workspace import apply, pending, store
+from nsbox.workspace.main import perform
+from nsbox.workspace.pending import Pending
+from nsbox.workspace.store import ChangeSet
+
+if TYPE_CHECKING:
+    from nsbox.wire import Stage
+
+
+class Settled(NamedTuple):
+    changes: list[Change]
+    error: str | None = None
+    warnings: tuple[str, ...] = ()
+    through_links: tuple[str, ...] = ()  # the paths that a link would have led out of the workspace
+
+
+class Transaction:
+    def __init__(
+        self, work: Pending, workspace: str, files: Filesystem, sandbox_user: tuple[int, int] | None
+    ) -> None:
+        self._work, self._workspace, mode = work, workspace, files.workspace_mode
+        self._protected = [_relative(pattern, workspace) for pattern in files.protected]
+        self._discard, self._sandbox_user = mode == "discard", sandbox_user
+        self._changes: ChangeSet | None = None
+        self.overlay = mode != "copy" and _overlay_can_work(workspace, work.top, bool(sandbox_user))
+
+    def begin(self, run_id: str) -> Stage:
+        work, top = self._work, os.stat(self._workspace)
+        folder = os.path.join(work.top, f"{store.prefix(self._workspace)}-{run_id}")
+        work.mine = run_id
+        work.locks.own(run_id)
+        work.locks.mount(self._workspace)  # for a copy too, which must not see half of an apply
+        changes = self._changes = ChangeSet(
+            *(folder, run_id, self._workspace, top.st_ino, now(), self._protected),
+            import_folders=guards.import_folders_in(self._workspace),
+            discard=self._discard,
+            token=os.urandom(8).hex(),
+            sandbox_user=list(self._sandbox_user) if self._sandbox_user else None,
+            owner=[top.st_uid, top.st_gid],
+            overlay=self.overlay,
+        )
+        own = map(os.path.realpath, [*folders.state(), *folders.user_config()])
+        empty = [
+            os.path.relpath(path, self._workspace) for path in own if within(path, self._workspace)
+        ]
+        try:
+            state.make_private(folder)
+            baseline = perform("prepare", changes, work.locks.fd, empty)
+            changes.save()
+        except OSError as error:
+            raise SetupError(
+                f"cannot stage {self._workspace} in {work.top}: {error.strerror}; "
+                "--workspace-mode direct needs no stage"
+            ) from error
+        finally:
+            if not self.overlay:
+                work.locks.unmount(self._workspace)
+        return {
+            "folder": os.fsencode(folder),
+            "overlay": self.overlay,
+            "baseline": baseline,
+            "since": changes.copied,
+        }
+
+    def abort(self, started: bool) -> None:
+        """If the command has run, its changes stay for the next call to find."""
+        self._work.locks.unmount(self._workspace)
+        if self._changes and (not started or self._discard):
+            self._changes.drop()
+
+    def settle(self, violation: bool) -> Settled:
+        work, changes = self._work, self._changes
+        assert changes
+        readable = work.scan(changes)
+        work.locks.unmount(self._workspace)
+        steps, notes = changes.steps or [], tuple(changes.notes)
+        if not readable and not self._discard:
+            return Settled([], f"the changes are kept in {changes.files}, as {changes.reason}")
+        problem = None
+        try:
+            if violation:  # evidence, even in the mode discard
+                if work.withhold(changes, "the run ended in a violation"):
+                    notes += (f"its changes were rolled back; {pending.advice(changes)}",)
+            elif self._discard:
+                changes.drop()
+            else:
+                return self._apply(changes)
+        except OSError as error:
+            problem = f"cannot record the changes in {changes.folder}: {error.strerror}"
+        return Settled(_report(steps, steps), problem, notes)
+
+    def _apply(self, changes: ChangeSet) -> Settled:
+        work, steps, notes = self._work, changes.steps or [], tuple(changes.notes)
+        if not any(step.kind for step in steps):
+            # At most the times of folders, which are not worth a wait or a journal.
+            if not steps or work.apply(changes, patience=0):
+                changes.drop()
+            return Settled([], None, (*notes, *work.catch_up(self._workspace)))
+        changes.phase = "applying"
+        changes.save()
+        if problem := work.apply(changes, pending.PATIENCE):
+            error = (
+                f"the changes are not all applied yet: {problem}; the next run there finishes that"
+            )
+            return Settled(_report(steps, steps), error, notes)
+        left = [step for step in changes.steps or () if step.kind]
+        error_text = None
+        if left:
+            named = "; ".join(f"{step.path or '.'}: {step.hold}" for step in left[:3])
+            more = f"; and {len(left) - 3} more" if len(left) > 3 else ""
+            error_text = f"withheld {named}{more}; {pending.advice(changes)}"
+        linked = tuple(step.path for step in left if step.hold == apply.THROUGH_A_LINK)
+        return Settled(_report(steps, left), error_text, notes, linked)
+
+
+def _relative(pattern: str, workspace: str) -> str:
+    for top in (workspace, WORKSPACE) if os.path.isabs(pattern) else ():
+        if pattern.startswith(f"{top}/"):
+            return pattern[len(top) + 1 :]
+    if os.path.isabs(pattern):
+        raise PolicyError(f"the protected path {pattern} is not within the workspace")
+    return pattern
+
+
+def _report(steps: list[store.Step], left: list[store.Step]) -> list[Change]:
+    unapplied = {step.path for step in left if step.kind}
+    found = [Change(s.path or ".", s.kind, s.path not in unapplied) for s in steps if s.kind]
+    return sorted(found, key=lambda change: change.path)
+
+
+def _overlay_can_work(workspace: str, state_folder: str, is_root: bool) -> bool:
+    """The cases that mounting does not reveal. Any other ends in an error and a retry."""
+    escaped = re.sub(r"[ \t\n\\]", lambda match: f"\\{ord(match[0]):03o}", workspace)
+    points = (line.split(" ")[4] for line in kernelfs.read("/proc/self/mountinfo").split("\n"))
+    if any(point.startswith(f"{escaped}/") for point in points):  # an overlay would not show it
+        return False
+    # Without extended attributes, as on tmpfs before Linux 6.6, it mounts and then fails on rmdir.
+    with suppress(OSError):
+        os.setxattr(
+            os.path.join(state_folder, "locks"), "trusted.nsbox" if is_root else "user.nsbox", b"1"
+        )
+        return True
+    return False
