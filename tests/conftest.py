@@ -7,6 +7,7 @@ from hypothesis import settings
 from support import need, need_program
 
 import nsbox
+from nsbox import folders
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -78,3 +79,25 @@ def workspace(tmp_path):
     path = tmp_path / "workspace"
     path.mkdir()
     return path
+
+
+@pytest.fixture
+def state(tmp_path, monkeypatch):
+    """A state folder for this test alone."""
+    monkeypatch.setenv("NSBOX_STATE_DIR", str(tmp_path / "state"))
+    return tmp_path / "state"
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    """Writes the user's configuration, or for this process only, the system's."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setattr(folders, "SYSTEM_CONFIG", str(tmp_path / "system"))
+
+    def write(text, system=False):
+        path = tmp_path / ("system" if system else "config/nsbox") / "config.toml"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+    return write

@@ -71,6 +71,11 @@ int main(int argc, char **argv) {
         int fd = open(argv[2], O_RDWR);
         if (fd < 0) return perror("open"), 1;
         *(char *)mmap(NULL, 1, PROT_WRITE, MAP_SHARED, fd, 0) = 'X';
+    } else if (!strcmp(what, "flood")) { /* a call's number: made for a minute at most */
+        for (time_t end = time(NULL) + 60; time(NULL) < end;) syscall(n, -1, -1, -1, -1, -1);
+    } else if (!strcmp(what, "exec")) { /* program */
+        execv(argv[2], argv + 2);
+        puts(strerrorname_np(errno));
     } else if (!strcmp(what, "crash")) {
         abort();
 #ifdef __x86_64__

@@ -1,6 +1,7 @@
 """What the tests share, apart from fixtures."""
 
 import glob
+import json
 import os
 import random
 import shutil
@@ -15,6 +16,7 @@ import pytest
 import nsbox
 from nsbox import plan
 from nsbox.cgroups import layout
+from nsbox.seccomp.names import number_of
 
 NSBOX = [sys.executable, "-m", "nsbox"]
 IS_ROOT = os.geteuid() == 0
@@ -55,6 +57,22 @@ def cli(*arguments, before=(), **options):
     if "input" not in options:
         options.setdefault("stdin", subprocess.DEVNULL)
     return subprocess.run([*before, *NSBOX, *map(str, arguments)], timeout=PATIENCE, **options)
+
+
+def report(*arguments, **options):
+    """What a command that must succeed prints with --json."""
+    done = cli(*arguments, "--json", **options)
+    assert done.returncode == 0, done
+    return json.loads(done.stdout)
+
+
+def audit(*arguments):
+    return [json.loads(line) for line in cli("audit", "--json", *arguments).stdout.splitlines()]
+
+
+def call(name, *arguments):
+    """An argument for `probe calls`. By default the call's own are invalid, so it does nothing."""
+    return ",".join(map(str, [number_of(name), *(arguments or [-1] * 5)]))
 
 
 def refusal(*arguments, **options):

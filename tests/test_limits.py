@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import (
@@ -17,6 +18,7 @@ from support import (
     gone,
     need,
     output,
+    outside,
     sh,
 )
 
@@ -233,3 +235,61 @@ def test_a_named_parent():
         os.rmdir(parent)
     with pytest.raises(nsbox.SetupError, match=r"cgroup parent .* does not exist"):
         nsbox.run(["true"], cgroup_parent=parent)
+
+
+def test_cpuset():
+    last = max(os.sched_getaffinity(0))
+    need(last > 0, "there is only one CPU")
+    code = "taskset -pc 0-4096 $$ >/dev/null; grep Cpus_allowed_list /proc/self/status | cut -f2"
+    assert output(code, cpuset=last) == str(last)
+    assert output(code) != str(last)
+    with pytest.raises(nsbox.SetupError, match="cpuset"):
+        nsbox.run("true", cpuset=f"{last},4000")
+
+
+def test_a_memory_reservation_reaches_the_kernel_or_is_refused():
+    file = "memory.low" if version() == 2 else "memory/memory.soft_limit_in_bytes"
+    done = cli("exec", "--memory-reservation=32m", "cat", f"/sys/fs/cgroup/{file}")
+    ignored = version() == 1 and "ignores the soft limit" in done.stderr
+    assert (done.returncode, done.stdout) == ((125, "") if ignored else (0, f"{32 * MIB}\n"))
+
+
+@pytest.mark.guest
+def test_a_memory_reservation_survives_a_greedy_neighbour(workspace):
+    parent = f"{layout.discover().homes[0].path}/tight"
+    os.mkdir(parent)
+    with open(f"{parent}/memory.max", "w") as limit:
+        limit.write("48M")
+    outside("truncate -s 16m mine; truncate -s 300m theirs", cwd=workspace)
+    shared = {"cgroup_parent": parent, "read_only": [(workspace, "/w")], "cwd": "/w"}
+
+    def cache_kept(**settings):
+        outside("for f in *; do dd if=$f iflag=nocache count=0 status=none; done", cwd=workspace)
+        sleeper = Sleeper()
+        code = f"cat mine >/dev/null; {sleeper.code}; cat /sys/fs/cgroup/memory.current"
+        with ThreadPoolExecutor() as pool:
+            kept = pool.submit(output, code, **shared, **settings)
+            process = sleeper.wait()
+            output("cat theirs >/dev/null", **shared)
+            process.kill()
+            return int(kept.result())
+
+    try:
+        assert cache_kept(memory_reservation="24m") > 15 * MIB > cache_kept()
+    finally:
+        os.rmdir(parent)
+
+
+@pytest.mark.parametrize(
+    ("limit", "traffic"),
+    [({"io_bandwidth": "1m"}, "bs=256k count=16"), ({"iops": 10}, "bs=4k count=40")],
+)
+def test_io_is_throttled_on_v2_and_refused_elsewhere(workspace, limit, traffic):
+    code = f"dd if=/dev/zero of=f oflag=direct {traffic}"
+    if "io" in layout.discover().problems:
+        with pytest.raises(nsbox.SetupError, match="cannot enforce --io"):
+            sh(code, workspace=workspace, **limit)
+    else:  # four seconds' worth; a busy host only adds to it
+        result = sh(code, workspace=workspace, **limit)
+        assert result.ok
+        assert result.usage.wall_time > 3

@@ -191,3 +191,43 @@ def test_links_in_another_root_stay_inside_it(rootfs, tmp_path):
 def test_a_root_with_many_entries(rootfs):
     outside("for i in $(seq 600); do : > file$i; done", cwd=rootfs / "etc")
     assert output("ls /etc | grep -c file", rootfs=rootfs) == "600"
+
+
+def test_noexec_can_follow_the_path_directly():
+    assert "noexec" in output("grep ' /tmp ' /proc/mounts", tmpfs=["/tmp,noexec"])
+
+
+def test_a_planted_link_cannot_make_a_guarded_path_writable(workspace):
+    (workspace / "src").mkdir()
+    (workspace / "out").symlink_to("src")
+    with pytest.raises(nsbox.PolicyError, match="the link"):
+        sh("true", workspace=workspace, read_write=[f"{workspace}/out:/out"])
+    assert sh("true", workspace=workspace, read_only=[f"{workspace}/out:/out"]).ok
+
+
+def test_a_mount_in_the_workspace_cannot_be_moved_aside(workspace, tmp_path):
+    (workspace / "pkg" / "tests").mkdir(parents=True)
+    (tmp_path / "real").mkdir()
+    live = {"workspace": workspace, "workspace_mode": "direct"}
+    assert not sh("mv pkg old", read_only=[(tmp_path / "real", "/workspace/pkg/tests")], **live).ok
+    assert sh("mv pkg old", **live).ok
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("mode", ["rw", "copy", "direct"])
+def test_root_works_with_files_of_other_groups_and_owners(workspace, mode):
+    outside(
+        "touch f g; mkdir -m 777 d; chown 1234:100 . f; chown 1234:7 f; chown 5:5 d g",
+        cwd=workspace,
+    )
+    assert sh("echo 1 >> f && touch d/x && rm -f g", workspace=workspace, workspace_mode=mode).ok
+    assert outside("stat -c %u:%g f d d/x; ls", cwd=workspace).split() == [
+        *("1234:7", "5:5", "1234:100", "d", "f")
+    ]
+
+
+def test_ordinary_tools_work_in_a_setgid_workspace(workspace):
+    workspace.chmod(0o2775)
+    code = "mkdir d && chmod 755 d && cp -a d e && touch f && chmod g+xs f"
+    assert sh(code, workspace=workspace).ok
+    assert outside("stat -c %a e f", cwd=workspace).split() == ["2755", "654"]

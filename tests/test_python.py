@@ -10,6 +10,7 @@ import pytest
 from support import output, outside, sh
 
 import nsbox
+from nsbox.plan import python as python_plan
 
 WHERE = "python -c 'import sys; print(sys.prefix, sys.base_prefix)'"
 VERSION = f"python{sysconfig.get_python_version()}"
@@ -119,3 +120,38 @@ def test_links_in_a_virtualenv_show_nothing_of_the_host(home, workspace):
     (workspace / ".venv" / "share").symlink_to(home)
     assert (workspace / ".venv" / "share" / "secret").exists()
     assert "No such file" in sh("cat .venv/share/secret", workspace=workspace, python=python).stderr
+
+
+def test_an_editable_install_works_beside_another_bind(home, workspace):
+    python = make_venv(home, workspace / ".venv")
+    for name in "src", "docs":
+        (workspace / name).mkdir()
+    (workspace / "src" / "mine.py").write_text("print('mine')")
+    (next(workspace.glob(".venv/lib/*/site-packages")) / "e.pth").write_text(f"{workspace}/src")
+    settings = {"workspace": workspace, "python": python, "read_only": [workspace / "docs"]}
+    assert output("python -c 'import mine'", **settings) == "mine"
+
+
+def test_a_link_swapped_in_during_planning_is_not_followed(home, workspace, monkeypatch):
+    python = make_venv(home, workspace / ".venv")
+    share = workspace / ".venv" / "share"
+    share.mkdir()
+    look = python_plan.host_link
+
+    def look_and_swap(path):
+        found = look(path)
+        if path == str(share):
+            share.rmdir()
+            share.symlink_to(home)
+        return found
+
+    monkeypatch.setattr(python_plan, "host_link", look_and_swap)
+    with pytest.raises(nsbox.SetupError, match=r"link"):
+        sh("cat .venv/share/secret", workspace=workspace, python=python)
+
+
+def test_a_planted_link_to_another_virtualenv_is_refused(home, workspace, tmp_path):
+    make_venv(home, tmp_path / "other")
+    (workspace / ".venv").symlink_to(tmp_path / "other")
+    with pytest.raises(nsbox.PolicyError, match="the link"):
+        sh("true", workspace=workspace, python=workspace / ".venv/bin/python")

@@ -7,13 +7,12 @@ import socket
 
 import msgspec
 import pytest
-from support import need, output, outside, weakened, without_filters
+from support import call, need, output, outside, weakened, without_filters
 
 from nsbox.linux import calls
 from nsbox.linux.process import NAMESPACES
 from nsbox.seccomp import rules
 from nsbox.seccomp.compiler import compile_chain
-from nsbox.seccomp.names import number_of
 
 REFUSED = [
     *("ptrace", "process_vm_readv", "process_vm_writev", "pidfd_getfd", "kexec_load"),
@@ -24,10 +23,6 @@ REFUSED = [
 ]
 ABSENT = ["io_uring_setup", "io_uring_enter", "io_uring_register", "clone3", "openat2"]
 CLONE_THREAD = 0x10000  # invalid without CLONE_SIGHAND
-
-
-def call(name, *arguments):
-    return ",".join(map(str, [number_of(name), *(arguments or [-1] * 5)]))
 
 
 @pytest.fixture

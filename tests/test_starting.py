@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import after_mounting, cli, refusal
+from support import NSBOX, after_mounting, cli, need, outside, refusal, report
 
 import nsbox
 from nsbox.cgroups import layout
@@ -16,14 +16,14 @@ REFUSE_CALLS = """
 import errno, os, pyseccomp, sys
 policy = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
 for name in sys.argv[1].split():
-    policy.add_rule(pyseccomp.ERRNO(errno.EACCES), name)
+    policy.add_rule(pyseccomp.ERRNO(getattr(errno, sys.argv[2])), name)
 policy.load()
-os.execvp(sys.argv[2], sys.argv[2:])
+os.execvp(sys.argv[3], sys.argv[3:])
 """
 
 
-def refusing(names):
-    return [sys.executable, "-c", REFUSE_CALLS, names]
+def refusing(names, error="EACCES"):
+    return [sys.executable, "-c", REFUSE_CALLS, names, error]
 
 
 def without_cgroups(probe, *arguments):
@@ -110,6 +110,50 @@ def test_a_crash_feeds_no_core_handler(probe, run_probe, tmp_path):
         pattern.write("core")
 
 
+@pytest.mark.guest
+@pytest.mark.root
+def test_doctor_prepares_a_privileged_containers_cgroup():
+    script = """
+        mkdir /sys/fs/cgroup/job/container; echo $$ > /sys/fs/cgroup/job/container/cgroup.procs
+        exec unshare --cgroup --mount sh -ec '
+            umount /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup
+            "$@" exec --memory 64m true 2>&1 || echo "status $?"
+            "$@" doctor | grep -A1 delegation
+            "$@" doctor --fix
+            "$@" exec --memory 64m cat /sys/fs/cgroup/memory.max' sh "$@"
+    """
+    said = outside(["sh", "-ec", script, "sh", *NSBOX], timeout=280)
+    assert "holds processes" in said.splitlines()[0]
+    assert "status 125" in said
+    assert "nsbox doctor --fix" in said
+    assert said.count("FAIL") == 1
+    assert said.endswith(str(64 << 20))
+
+
+def test_doctor_on_a_healthy_host(limits_in_force):
+    need(limits_in_force["memory"]["by"].startswith("cgroup"), "no cgroup is delegated")
+    found = report("doctor")
+    working = {check["name"] for check in found["checks"] if check["ok"]}
+    assert found["ok"]
+    assert working >= {"user namespace", "memory controller", "seccomp notification", "overlay"}
+    assert "nothing to fix" in cli("doctor", "--fix").stderr
+
+
+@pytest.mark.parametrize(
+    ("host", "name", "remedy", "status"),
+    [
+        (NO_CGROUPS, "memory controller", "--cgroup-parent", 1),
+        (after_mounting("mount --bind /dev/null /proc/uptime"), "sandbox", "--privileged", 1),
+        (refusing("landlock_create_ruleset", "ENOSYS"), "Landlock", "lsm=", 0),
+    ],
+)
+def test_doctor_names_what_is_wrong_and_the_remedy(host, name, remedy, status):
+    done = cli("doctor", "--json", before=host)
+    check = next(check for check in json.loads(done.stdout)["checks"] if check["name"] == name)
+    assert (done.returncode, check["ok"]) == (status, False)
+    assert remedy in check["remedy"]
+
+
 def test_a_covered_proc_is_an_error_and_never_replaced_by_the_outer_one():
     container = after_mounting("mount --bind /dev/null /proc/uptime")
     line = refusal("exec", "true", before=container)
@@ -129,6 +173,7 @@ def test_apparmor_refusing_a_mount_is_named(step):
     line = refusal("exec", "true", before=[*ubuntu, *as_user, *refusing(step)])
     assert "AppArmor" in line
     assert "sysctl kernel.apparmor_restrict_unprivileged_userns=0" in line
+    assert "AppArmor" in cli("doctor", before=[*ubuntu, *as_user, *refusing(step)]).stdout
     assert "AppArmor" not in refusal("exec", "true", before=refusing(step))
 
 

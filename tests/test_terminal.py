@@ -143,3 +143,27 @@ def test_only_an_interactive_run_has_no_timeout(screen):
     screen.type(f"{EXEC} --result r true; {report}; {EXEC} --result r true | cat; {report}")
     screen.expect("'timeout': {'value': None")
     screen.expect("'timeout': {'value': 120.0")
+
+
+@pytest.mark.parametrize("redirect", ["", "> out"])
+def test_a_script_around_nsbox_obeys_ctrl_z_and_ctrl_c(screen, redirect):
+    sleeper = Sleeper()
+    run = f"{EXEC} sh -c 'echo up >&2; exec {sleeper.code}' {redirect}"
+    (screen.folder / "loop").write_text(f"for i in 1 2; do {run}; echo went on; done")
+    screen.type("bash loop")
+    process = sleeper.wait()
+    screen.expect("up")
+    screen.press("C-z")
+    screen.prompt("host$")
+    eventually(lambda: stopped(process))
+    screen.type("fg")
+    eventually(lambda: not stopped(process))
+    screen.press("C-c")
+    screen.prompt("host$")
+    assert "went on" not in screen.text()
+
+
+def test_a_command_cannot_suspend_the_caller(screen):
+    screen.type(f"{EXEC} sh -c 'kill -STOP $$; echo woken'; echo status $?")
+    screen.expect("woken")
+    screen.expect("status 0")

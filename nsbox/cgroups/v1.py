@@ -6,6 +6,7 @@ import errno
 import os
 
 from nsbox.cgroups.member import CPU_PERIOD, Member
+from nsbox.errors import SetupError
 from nsbox.linux import kernelfs
 
 
@@ -28,6 +29,11 @@ class V1(Member):
 
     def reserve_memory(self, size: int) -> None:
         self._write("memory.soft_limit_in_bytes", size)
+        if int(self._read("memory.soft_limit_in_bytes")) > size:
+            raise SetupError(
+                "cannot enforce --memory-reservation: this kernel ignores the soft limit of "
+                "cgroup v1; boot with systemd.unified_cgroup_hierarchy=1"
+            )
 
     def limit_cpus(self, cpus: float) -> None:
         try:
