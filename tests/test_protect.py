@@ -62,7 +62,7 @@ BARE += "git -C x config core.worktree .."
         ("git config include.path ../more; " + RUN.replace("{where}", "-f more"), ""),
         ("printf '[user] [core] fsmonitor = touch {canary}\\n' >> .git/config", ""),
         (
-            "printf '[user]\\nname = a # \\\\\\n[core]\\nfsmonitor = touch {canary}' >> .git/config",
+            "printf '[user]\\nname=a #\\\\\\n[core]\\nfsmonitor = touch {canary}' >> .git/config",
             "",
         ),
         ("cp -r .git g; rm -r .git; echo 'gitdir: g' > .git; " + HOOK, "g/hooks/post-commit"),

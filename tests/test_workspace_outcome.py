@@ -43,8 +43,8 @@ for action in rng.choices(sys.argv[3:], k=60):
         print("ok")
     except OSError as error:
         print(error.errno)
-for top, folders, files in os.walk("."):
-    for path in [top] + [os.path.join(top, name) for name in files]:
+for top, folders, files in sorted(os.walk(".")):
+    for path in [top] + [os.path.join(top, name) for name in sorted(files)]:
         if os.lstat(path).st_mtime > 10**9:
             os.utime(path, (stamp, stamp + len(path)), follow_symlinks=False)
 """

@@ -126,6 +126,11 @@ class Copy:
             for path, info in found.items()
             if self._inodes.get(path) != info.st_ino or info.st_ctime_ns > changes.copied
         ]
+        # Renaming a folder moves one name of a file, and does not touch the file's other names.
+        moved = {found[path].st_ino for path in changed if not is_dir(found[path])}
+        changed += [
+            path for path, info in found.items() if info.st_nlink > 1 and info.st_ino in moved
+        ]
         for path in self._inodes.keys() - found.keys():
             folder, _, name = path.rpartition("/")
             self._deleted[folder].append(name)
