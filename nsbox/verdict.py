@@ -35,7 +35,12 @@ _COMPLAINTS = {
     "open_files": (b"Too many open files", b"EMFILE"),
     "max_file_size": (b"File too large", b"File size limit exceeded"),
 }
-_NO_RENAME = b"Invalid cross-device link", b"EXDEV"
+# A rootless overlay cannot rename an existing folder, copy up another owner's entry, or give a new
+# name of an existing file that file's inode number, which git checks in a local clone.
+_OVERLAY_SIGNS = (
+    *(b"Invalid cross-device link", b"EXDEV", b"Value too large for defined data type"),
+    b"hardlink different from source",
+)
 
 
 def _at_limit(limit: str, outcome: Outcome) -> str:
@@ -62,8 +67,8 @@ def _warnings(prepared: Prepared, outcome: Outcome, complaint: bytes) -> list[st
     ]
     if not outcome["ended_by"]:
         found += [f"{path} is full; --tmpfs {path}:SIZE raises it" for path in outcome["full"]]
-    if prepared.enforced["workspace"] == "overlay" and any(s in complaint for s in _NO_RENAME):
-        found.append("an overlay may have refused to rename a folder; try --workspace-mode copy")
+    if prepared.enforced["workspace"] == "overlay" and any(s in complaint for s in _OVERLAY_SIGNS):
+        found.append("the workspace's overlay may be the cause; try --workspace-mode copy")
     if count := outcome["unlisted_violations"]:
         found.append(f"{count} more refused calls are counted in the audit log, but not listed")
     return found + outcome["warnings"]

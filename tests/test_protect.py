@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support import cli, need_program, outside, report, sh
+from support import IS_ROOT, cli, need_program, outside, report, sh
 
 import nsbox
 from nsbox.workspace import gitconfig
@@ -30,12 +30,13 @@ def withheld(result):
     "code",
     [
         "git init -q new && git init -q --bare bare.git && git push -q bare.git main",
-        "git clone -q . clone && git -C clone log",
+        "git clone -q . /tmp/other && git clone -q /tmp/other clone && git -C clone log",
+        "git init -q a && git -C a commit -q --allow-empty -m x && git clone -q a b",
         "git config user.name Someone && echo 2 > f && git commit -qam two && git gc -q",
         "git remote add origin https://example.invalid/x.git",
         "git branch hooks/fix && git tag config",
         "git checkout -qb topic --track main && git config alias.st status",
-        "git worktree add -q tree && git clone -q . lib && "
+        "git worktree add -q tree && git clone -q --no-hardlinks . lib && "
         "git -c protocol.file.allow=always submodule -q add /workspace/lib sub",
         "mkdir hooks; echo > hooks/use.js; echo > config",
     ],
@@ -44,6 +45,13 @@ def test_git_works(repo, code, mode):
     result = sh(code, workspace=repo, workspace_mode=mode, env=WHO)
     assert (result.exit_code, result.apply_error) == (0, None), result
     outside("git fsck --no-progress", cwd=repo)
+
+
+@pytest.mark.parametrize("mode", ["rw", "copy"])
+def test_a_hard_linked_clone_of_the_workspace_works_or_points_to_copy(repo, mode):
+    result = sh("git clone -q . clone", workspace=repo, workspace_mode=mode)
+    rootless_overlay = not IS_ROOT and result.enforced["workspace"] == "overlay"
+    assert result.ok or (rootless_overlay and "--workspace-mode copy" in result.warnings[0])
 
 
 HOOK = "printf '#!/bin/sh\\ntouch {canary}\\n' > {path}; chmod +x {path}"

@@ -24,6 +24,8 @@ def pick(chance_of_old):
     return f"{rng.choice(sorted(folders))}/{rng.choice(NAMES)}"
 def write(path, text, mode):
     with open(path, mode) as file: file.write(text)
+def linked(path):
+    return os.path.lexists(path) and not os.path.isdir(path) and os.lstat(path).st_nlink > 1
 ACTIONS = {
     "write": lambda p, q, n: os.path.islink(p) or write(p, str(n), "w"),
     "append": lambda p, q, n: os.path.islink(p) or write(p, str(n), "a"),
@@ -31,7 +33,7 @@ ACTIONS = {
     "unlink": lambda p, q, n: os.unlink(p),
     "rmtree": lambda p, q, n: shutil.rmtree(p),
     "rename": lambda p, q, n: os.rename(p, q),
-    "rename file": lambda p, q, n: os.path.isdir(p) or os.rename(p, q),
+    "move": lambda p, q, n: os.path.isdir(p) or (linked(p) and linked(q)) or os.rename(p, q),
     "symlink": lambda p, q, n: os.symlink("/nowhere/" + q, p),
     "link": lambda p, q, n: os.link(p, q, follow_symlinks=False),
     "chmod": lambda p, q, n: os.chmod(p, [0o700, 0o755, 0o1777, 0o711][n % 4]),
@@ -67,9 +69,9 @@ def snapshot(top):
 def test_random_operations(tmp_path, seed, mode):
     plain, boxed = tmp_path / "plain", tmp_path / "boxed"
     plain.mkdir()
-    # What an overlay cannot do is in docs/files.md: existing hard links, rootless folder renames.
+    # What an overlay cannot do is in docs/workspace.md, and is left out here.
     building = BUILDING + (["link"] if mode == "copy" else [])
-    changing = CHANGING + ["rename" if IS_ROOT or mode == "copy" else "rename file"] * 4
+    changing = CHANGING + ["rename" if IS_ROOT or mode == "copy" else "move"] * 4
     play = [sys.executable, "-ISc", PLAYER]
     outside([*play, 1000, seed, *building], cwd=plain)
     outside(["cp", "-a", plain, boxed])
