@@ -183,6 +183,7 @@ class _Run:
                 "user": os.geteuid(),
                 "caller": os.getpid(),
             },
+            "secrets": prepared.secrets,
             "approved": self._approved,
             "policy": document,
         }

@@ -55,6 +55,8 @@ def _reason(outcome: Outcome, number: int | None) -> str | None:
         return f"the sandbox was ended for a violation: {outcome['violations'][-1]['description']}"
     if cause:
         return _OTHER_ENDINGS.get(cause) or _at_limit(cause, outcome)
+    if number == signal.SIGSYS:
+        return "the command died of SIGSYS, as on a 32-bit call or a seccomp rule that kills"
     if number is not None:
         return f"the command died of signal {number} ({signal.strsignal(number)})"
     return text.printable(outcome["exec_error"]) or None

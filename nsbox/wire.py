@@ -68,7 +68,7 @@ class Stage(TypedDict):
 class Response(TypedDict):
     refusals: bytes  # a marshalled Refusals, which most runs never need
     max_violations: int | None
-    rules: list[tuple[str, str | None, str, int | None]]  # action, type, severity, threshold
+    rules: list[tuple[str, str | None, str | None, int | None]]  # action, type, severity, threshold
 
 
 class AuditLog(TypedDict):
@@ -85,6 +85,7 @@ class Witness(TypedDict):
     quarantine: str | None
     tell_caller: bool
     about: dict[str, Any]  # the details of SANDBOX_CREATED
+    secrets: list[str]  # the values of variables, which no record may hold
     approved: list[str]
     policy: dict[str, Any]
 

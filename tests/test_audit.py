@@ -69,6 +69,9 @@ def test_an_ordinary_run(log, state):
         ["mysql", "--password=hunter2"],
         ["tool", "--api-key", "hunter2"],
         ["curl", "-H", "Authorization: Bearer hunter2"],
+        ["sh", "-c", "curl -H 'Authorization: token hunter2' -ubob:hunter2"],
+        ["mysql", "-u", "me", "-phunter2"],
+        ["tool", "--password", "two words hunter2"],
         ["curl", "-u", "me:hunter2"],
         ["git", "clone", "https://me:hunter2@example.invalid/x"],
         ["sh", "-c", "GITHUB_TOKEN='x hunter2' make"],
@@ -79,10 +82,16 @@ def test_an_ordinary_run(log, state):
     ],
 )
 def test_likely_secrets_are_masked(command):
-    shown = preview.describe([word.encode() for word in command], [])["command_preview"]
+    shown = preview.describe([word.encode() for word in command], ["password"])["command_preview"]
     assert shown.startswith(command[0])
     assert "hunt" not in shown
     assert len(shown) <= 100
+
+
+def test_a_variables_value_does_not_reach_the_log_through_a_violation(run_probe, log):
+    result = run_probe("calls", call("chroot", "/no/canary-value"), env={"A": "canary-value"})
+    assert result.violations[0].details["arguments"] == {"path": "/no/***"}
+    assert "canary" not in log.read_text()
 
 
 def test_an_innocent_command_is_not_masked():

@@ -88,7 +88,7 @@ def test_the_lowest_ceiling_wins_whatever_its_source(config):
     for request, source in [({"memory": "1025m"}, system), ({"pids": 501}, "profile agent")]:
         with pytest.raises(nsbox.PolicyError, match=f"ceiling of .* from {source}"):
             effective(policy="agent", **request)
-    with pytest.raises(nsbox.PolicyError, match=r"resources.memory 8g \(profile build\) is above"):
+    with pytest.raises(nsbox.PolicyError, match=r"pids 2048 \(profile build\) is above .* of 900"):
         effective(policy="build")
     with pytest.raises(nsbox.PolicyError, match="cpuset 1 is above"):
         effective(cpuset=1)
@@ -119,6 +119,8 @@ def test_a_ceiling_lowers_the_defaults():
         ({"level": 0, "hidden": ["/etc"]}, "no isolation"),
         ({"level": 0, "policy": "strict"}, "no isolation"),
         ({"level": 0, "audit": False}, "always audited"),
+        ({"protected": ["x"]}, "needs a workspace"),
+        ({"policy": {"audit": {"keep": 1}}}, "only the configuration or a flag"),
         ({"executables": []}, "would let nothing start"),
         ({"policy": {"network": {"mode": "none"}}}, "network: unknown key"),
         ({"policy": "strcit"}, "did you mean 'strict'"),
@@ -185,7 +187,28 @@ def test_every_setting_is_a_flag_a_key_and_in_the_schema():
     properties, keys = describe.schema()["properties"], tomllib.loads(shown)
     for setting in SETTINGS.values():
         assert setting.flag in flags
+        if setting.section == "audit":  # not for policy files
+            assert f"# audit.{setting.key} " in shown
+            continue
         assert setting.key in (
             properties[setting.section]["properties"] if setting.section else properties
         )
         assert setting.key in keys.get(setting.section, keys) or f"# {setting.key} is not" in shown
+
+
+def test_a_whitelist_is_exact_only_where_one_source_gives_the_mode_and_the_calls():
+    exact = {"extends": "strict", "syscalls": {"mode": "whitelist", "allow": []}}
+    assert effective(policy=exact).syscalls.profile == "none"
+    mode_only = {"syscalls": {"mode": "whitelist"}}
+    assert effective(policy=mode_only, allow_syscalls=["mbind"]).syscalls.profile == "default"
+
+
+def test_a_later_source_can_tighten(config):
+    config('[resources]\nmemory = "3g"\n[ceilings]\nmemory = "4g"\n[process]\npass_env = ["A"]')
+    assert effective(policy="agent").resources.memory == 2048 * MIB
+    assert effective(env_mode="clean").process.pass_env == ()
+
+
+def test_repeated_tmpfs_flags_add_up():
+    mount = effective(tmpfs=["/tmp:noexec", "/tmp/:10m"]).filesystem.tmpfs["/tmp"]
+    assert (mount.size, mount.noexec) == (10 * MIB, True)

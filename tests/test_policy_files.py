@@ -44,7 +44,7 @@ def read(tmp_path, name, content):
     ("name", "text"), [("p.json", JSON), ("p.toml", TOML), ("p", JSON), ("p", TOML)]
 )
 def test_files_as_people_save_them(tmp_path, how, name, text):
-    clean = layers.resolve({"workspace_mode": "copy"}).policy
+    clean = layers.resolve({"policy": {"filesystem": {"workspace_mode": "copy"}}}).policy
     assert read(tmp_path, name, SAVED[how](text)).policy == clean
 
 
@@ -80,6 +80,8 @@ def test_files_as_people_save_them(tmp_path, how, name, text):
         ),
         ("p.json", "{\n// why\n}", "line 2, column 1: JSON has no comments"),
         ("p.json", "", "the file is empty"),
+        ("p.toml", "# cut short", "the file is empty"),
+        ("p.json", JSON.replace('"512m"', "null"), 'write "none" to lift a limit'),
         ("p.json", "[]", "expected a table of keys, not list"),
         ("p.json", JSON.replace('"512m"', "[1]"), "line 4: resources.memory: expected a size"),
         ("p.json", JSON.replace('"512m"', "-5"), "line 4: resources.memory: expected from 1m"),

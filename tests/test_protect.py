@@ -37,7 +37,8 @@ def withheld(result):
         "git branch hooks/fix && git tag config",
         "git checkout -qb topic --track main && git config alias.st status",
         "git worktree add -q tree && git clone -q --no-hardlinks . lib && "
-        "git -c protocol.file.allow=always submodule -q add /workspace/lib sub",
+        "git -c protocol.file.allow=always submodule -q add /workspace/lib src/hooks && "
+        "git -C src/hooks branch config",
         "mkdir hooks; echo > hooks/use.js; echo > config",
     ],
 )
@@ -136,6 +137,7 @@ def test_a_withheld_hook_is_announced_and_can_be_applied(repo, state):
     [
         ("echo 2 > ci/jobs/a; echo 2 > ci/other", ["ci/jobs/a"]),
         ("touch run.sh run.py", ["run.sh"]),
+        ("touch a.mk ci/a.mk ci/a.c", ["a.mk", "ci/a.mk"]),
         ("rm -r ci", ["ci", "ci/jobs", "ci/jobs/a"]),
         ("chmod 777 ci/jobs", ["ci/jobs"]),
         ("mkdir -p e/more; ln -s e docs", ["docs"]),
@@ -143,15 +145,38 @@ def test_a_withheld_hook_is_announced_and_can_be_applied(repo, state):
 )
 def test_protected_paths(workspace, code, held):
     outside("mkdir -p ci/jobs; echo 1 > ci/jobs/a", cwd=workspace)
-    result = sh(code, workspace=workspace, protected=["ci/jobs", "*.sh", "/workspace/docs/more"])
+    result = sh(
+        code, workspace=workspace, protected=["ci/jobs", "*.sh", "**/*.mk", "/workspace/docs/more"]
+    )
     assert (withheld(result), (workspace / "ci/jobs/a").read_text()) == (held, "1\n")
     assert sh(code, workspace=workspace).ok
 
 
 def test_a_module_that_the_caller_would_import_is_withheld(workspace, monkeypatch):
-    code = "mkdir -p json; touch msvcrt.py json/__init__.py mine.py json/data.txt"
+    code = "mkdir -p json; touch msvcrt.py json/__init__.py mine.py json/data.py"
     monkeypatch.setattr(sys, "path", [str(workspace), *sys.path])
     assert withheld(sh(code, workspace=workspace)) == ["json/__init__.py", "msvcrt.py"]
     assert "sys.path" in nsbox.run("true", workspace=workspace, workspace_mode="direct").warnings[0]
     monkeypatch.setattr(sys, "path", sys.path[1:])
     assert sh(code, workspace=workspace).ok
+
+
+@pytest.mark.parametrize(
+    ("layout", "script", "top"),
+    [
+        ("mkdir s; touch s/pc; ln -s ../../s/pc .git/hooks/pre-commit", "s/pc", "."),
+        ("git init -q in; git -C in config core.hooksPath h; mkdir in/h", "in/h/pre-commit", "."),
+        ("git config core.hooksPath .husky/_; mkdir -p .husky/_", ".husky/pre-commit", "."),
+        ("git config core.hooksPath h; git worktree add -q wt; mkdir wt/h", "h/pre-commit", "wt"),
+        ("git config core.hooksPath sub/h; mkdir -p sub/h", "h/pre-commit", "sub"),
+    ],
+)
+def test_hooks_that_live_in_the_working_tree(repo, layout, script, top):
+    outside(layout, cwd=repo)
+    assert withheld(sh(f"echo 1 > {script}; touch other", workspace=repo / top)) == [script]
+
+
+def test_moving_a_repository_does_not_lose_its_withheld_config(workspace):
+    outside("git init -q p; git -C p config core.editor vi", cwd=workspace)
+    assert {"p/.git/config", "q/.git/config"} <= set(withheld(sh("mv p q", workspace=workspace)))
+    assert "editor" in (workspace / "p/.git/config").read_text()

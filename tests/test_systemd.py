@@ -130,7 +130,8 @@ class Machine:
 
     @contextmanager
     def start(self, caller, *command):
-        argv = [*self._enter, "systemd-run", "--quiet", "--collect", *caller, "--", *command]
+        argv = [*self._enter, "systemd-run", "--quiet", "--collect", *caller, "--"]
+        argv += ["env", f"NSBOX_STATE_DIR=/tmp/state-{os.urandom(4).hex()}", *command]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, **pipes)
         try:

@@ -94,6 +94,8 @@ def test_response_rules(run_probe):
     lenient = [{"type": "FILESYSTEM", "action": "log"}]
     assert status(*["mount"] * 9, response_rules=lenient) == "exited"
     assert status(*["bpf"] * 5, response_rules=lenient) == "violation"
+    assert status(*["bpf"] * 5, response_rules=["severity=low,action=log"]) == "violation"
+    assert status("unshare", deny_syscalls=["unshare"], max_violations=1) == "violation"
     harsh = ["severity=critical,action=terminate,threshold=1"]
     assert status("mount", "bpf", response_rules=harsh) == "exited"
     assert status("init_module", response_rules=harsh) == "violation"

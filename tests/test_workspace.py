@@ -344,3 +344,51 @@ def test_a_run_ends_before_it_takes_the_disks_last_256m(workspace, state, code):
     result = sh(code, workspace=workspace, workspace_mode="discard", on_event=measure)
     assert (result.status, result.exit_code) == ("disk_limit", 153)
     assert 256 * MIB < free[0].f_bavail * free[0].f_frsize < 512 * MIB
+
+
+@both_stages
+def test_a_folder_that_the_host_moved_into_place_is_not_overwritten(workspace, mode):
+    outside("mkdir d e keep; echo d > d/f; echo e > e/f; echo p > keep/p", cwd=workspace)
+    run = Paused(
+        "echo x >> d/f; mkdir out; echo x > out/x", workspace=workspace, workspace_mode=mode
+    )
+    outside("mv d old; mv e d; mv keep out", cwd=workspace)
+    assert "modified d/f (not applied)" in listed(run.finish())
+    assert contents(workspace) == {"old/f": "d\n", "d/f": "e\n", "out/p": "p\n", "out/x": "x\n"}
+
+
+@both_stages
+def test_two_new_folders_of_one_name_merge(workspace, mode):
+    run = Paused("mkdir out; echo x > out/x", workspace=workspace, workspace_mode=mode)
+    outside("mkdir out; echo h > out/h", cwd=workspace)
+    assert (run.finish().ok, contents(workspace)) == (True, {"out/x": "x\n", "out/h": "h\n"})
+
+
+@both_stages
+def test_a_file_that_the_host_deleted_does_not_just_come_back(workspace, mode):
+    outside("echo 1 > f", cwd=workspace)
+    run = Paused("echo 2 >> f", workspace=workspace, workspace_mode=mode)
+    outside("rm f", cwd=workspace)
+    assert (run.finish().exit_code, contents(workspace)) == (123, {})
+
+
+@both_stages
+def test_a_refreshed_git_index_is_neither_a_change_nor_a_conflict(workspace, mode):
+    git = "git -c user.name=a -c user.email=a"
+    outside(f"git init -q; echo 1 > f; git add f; {git} commit -qm 1", cwd=workspace)
+    os.utime(workspace / "f", (1000, 1000))
+    settings = {"workspace": workspace, "workspace_mode": mode}
+    assert sh("git status", **settings).changes == []
+    run = Paused(f"touch g; git add g; {git} commit -qm 2", **settings)
+    index = (workspace / ".git/index").read_bytes()
+    outside("git status", cwd=workspace)
+    assert (workspace / ".git/index").read_bytes() != index
+    assert (run.finish().ok, outside("git status --short", cwd=workspace)) == (True, "")
+
+
+def test_a_damaged_record_blocks_nothing_and_can_be_dropped(workspace, state):
+    run_id = sh("touch f", workspace=workspace, protected=["f"]).id
+    (state / "changes" / run_id / "record.json").write_text("{")
+    assert "is damaged" in cli("changes", "list").stderr
+    assert sh("true", workspace=workspace).ok
+    assert (cli("changes", "drop", run_id).returncode, stages(state)) == (0, [])

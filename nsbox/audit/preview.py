@@ -7,39 +7,58 @@ import shlex
 from collections.abc import Iterable
 
 _LENGTH = 100
+_SCANNED = 2000
 _MASK = "***"
 _NAME = r"(?:pass(?:w(?:or)?d|phrase)?|pwd|secret|token|key|auth(?:orization)?|credentials?|cookie)"
 _VALUE = r"""(?:"[^"]*"?|'[^']*'?|[^\s"'&;]+)"""
+# In each, what follows the first group is the secret.
 _SECRETS = [
     r"\b((?:bearer|basic)\s+)[^\s\"']+",
+    r"\b((?:authorization|cookie)\s*:\s*)[^\"'\n]+",
     rf"""({_NAME}[\w-]{{0,30}}["']?\s*[=:]\s*){_VALUE}""",
-    rf"(-{_NAME}\s+|(?<!\S)(?:-u|--user)\s+(?=\S+:)){_VALUE}",
+    rf"([-_]{_NAME}\s+|(?<!\S)(?:-u\s*|--user[\s=]+)(?=\S+:)){_VALUE}",
+    rf"(\b(?:mysql\w*|mariadb|sshpass)\b[^;&|]{{0,200}}?\s-p\s?){_VALUE}",
     r"(://)[^/\s]+(?=@)",
     r"()\b(?:sk-|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AKIA|ASIA|hf_|npm_|pypi-|eyJ)[\w.-]{8,}",
     r"()(?<![\w+=-])(?=[A-Za-z_+=-]{0,64}\d)[\w+=-]{24,}",
     r"(-----BEGIN [A-Z ]+-----)[\s\S]*",
 ]
-_TAKES_A_SECRET = rf"(?i)--?[\w-]*{_NAME}|-u|--user"
+
+
+def _secret_places(text: str, env_values: Iterable[str]) -> set[int]:
+    """All are found in the unmasked text, as one mask could hide the sign of another secret."""
+    places: set[int] = set()
+    for value in env_values:
+        at = text.find(value) if len(value) >= 4 else -1
+        while 0 <= at < _SCANNED:
+            places.update(range(at, min(at + len(value), _SCANNED)))
+            at = text.find(value, at + len(value))
+    for pattern in () if re.fullmatch(r"[a-z/.]{0,20}", text) else _SECRETS:
+        for match in re.finditer(pattern, text[:_SCANNED], re.IGNORECASE):
+            places.update(range(match.end(1), match.end()))
+    return places
+
+
+def _masked(text: str, places: set[int], start: int = 0) -> str:
+    marked = "".join("\0" if at in places else char for at, char in enumerate(text, start))
+    return re.sub("\0+", _MASK, marked)
+
+
+def mask(text: str, env_values: Iterable[str]) -> str:
+    return _masked(text[:_SCANNED], _secret_places(text, env_values))
 
 
 def describe(argv: list[bytes], env_values: Iterable[str]) -> dict[str, str]:
     """The hash is of the arguments joined by NUL bytes."""
-    known = sorted((value for value in env_values if len(value) >= 4), key=len, reverse=True)
-    words, previous, length = [], "", 0
-    for argument in argv:
-        word = masked = os.fsdecode(argument)
-        for value in known:
-            masked = masked.replace(value, _MASK)
-        masked = masked[: 20 * _LENGTH]
-        if len(masked) > 5 and not re.fullmatch(r"[a-z/.]+", masked):
-            for pattern in _SECRETS:
-                masked = re.sub(pattern, rf"\1{_MASK}", masked, flags=re.IGNORECASE)
-        if previous.startswith("-") and re.fullmatch(_TAKES_A_SECRET, previous[:100]):
-            masked = _MASK if previous not in ("-u", "--user") or ":" in word else masked
-        words.append(masked if masked == _MASK else shlex.quote(masked))
-        previous, length = word, length + len(words[-1]) + 1
-        if length > _LENGTH:
+    words = [os.fsdecode(argument) for argument in argv[:_LENGTH]]
+    places, shown, start = _secret_places(" ".join(words), env_values), [], 0
+    for previous, word in zip(["", *words], words, strict=False):
+        masked = _masked(word[: max(0, _SCANNED - start)], places, start)
+        # After a flag, the secret is the whole argument, spaces and all.
+        whole = masked == _MASK or (start in places and previous.startswith("-"))
+        shown.append(_MASK if whole else shlex.quote(masked))
+        if (start := start + len(word) + 1) > _SCANNED:
             break
-    preview = os.fsencode(" ".join(words)).decode(errors="replace")[:_LENGTH]
+    preview = os.fsencode(" ".join(shown)).decode(errors="replace")[:_LENGTH]
     digest = hashlib.sha256(b"\0".join(argv)).hexdigest()
     return {"command_sha256": digest, "command_preview": preview}

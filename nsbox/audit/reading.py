@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -114,15 +115,15 @@ def verify(folder: str) -> dict[str, Any]:
         sandbox, given = record["sandbox_id"], record["event_id"]
         expected = log.event_id(heads.get(sandbox, ""), record)
         if given.partition("-")[0] != expected.partition("-")[0]:
-            if sandbox in heads or not (pruned and file == oldest):
+            # A long run can be silent for many rotations after its first two records.
+            began_earlier = pruned and (file == oldest or not given.startswith("2-"))
+            if sandbox in heads or not began_earlier:
                 problems.append(
                     f"{where}: a record of sandbox {sandbox} is missing or out of order"
                 )
         elif given != expected:
             problems.append(f"{where}: a record of sandbox {sandbox} was changed")
-        heads[sandbox] = (
-            given if given.partition("-")[0][:20].isdecimal() and len(given) < 60 else expected
-        )
+        heads[sandbox] = given if re.fullmatch(r"[0-9]{1,18}-.*", given) else expected
         if record["event"] == "SANDBOX_CREATED":
             unfinished[sandbox] = record
         elif record["event"] == "SANDBOX_DESTROYED":

@@ -66,6 +66,8 @@ def list_sets(as_json: bool) -> None:
     """List the runs that have changes waiting."""
     with closing(Pending()) as work:
         sets = [_summary(changes) for changes in _kept(work)]
+    for line in work.news:
+        say(line)
     if as_json:
         show_json(sets)
     elif sets:
@@ -125,9 +127,13 @@ def apply_set(run_id: str, force: bool, as_json: bool) -> int:
 @options.as_json
 def drop_set(run_id: str, as_json: bool) -> None:
     """Delete a run's withheld changes."""
-    with _find(run_id) as (_, changes):
-        changes.drop()
+    with closing(Pending()) as work:
+        dropped = work.drop_unread(run_id)
+    if not dropped:
+        with _find(run_id) as (_, changes):
+            changes.drop()
+        run_id = changes.id
     if as_json:
-        show_json({"id": changes.id, "dropped": True})
+        show_json({"id": run_id, "dropped": True})
     else:
-        show(f"dropped the changes of {changes.id}")
+        show(f"dropped the changes of {run_id}")

@@ -94,7 +94,8 @@ def _messages(finished: runner.Finished, verbose: bool) -> Iterator[str]:
     yield from list(dict.fromkeys(lines))[:5]
     yield from filter(None, [finished.alert])
     yield from result.warnings
-    if result.reason and result.status not in ("signaled", "violation"):
+    quiet = result.status in ("signaled", "violation") and result.signal != signal.SIGSYS
+    if result.reason and not quiet:
         yield result.reason
     yield from filter(None, [result.apply_error])
 

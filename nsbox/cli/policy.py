@@ -48,8 +48,11 @@ def show_effective(name: str | None, as_json: bool, **flags: Any) -> None:
     flags["policy"] += () if name is None else (name,)
     effective = layers.resolve(options.given(flags), flags=True)
     document, origins = describe.as_document(effective), describe.origins(effective)
+    audit = describe.audit_settings(effective)
     if as_json:
-        show_json({"policy": document, "origins": origins, "notes": effective.notes})
+        show_json(
+            {"policy": document, "audit": audit, "origins": origins, "notes": effective.notes}
+        )
         return
     show(f"version = {document['version']}")
     show(f"level = {document['level']}  # {origins['level']}")
@@ -60,6 +63,10 @@ def show_effective(name: str | None, as_json: bool, **flags: Any) -> None:
             for key, value in table.items():
                 line = f"# {key} is not set" if value is None else f"{key} = {_toml(value)}"
                 show(f"{line:40}  # {origins[f'{section}.{key}']}")
+    show()
+    for key, value in audit.items():  # as comments, since a policy cannot set them
+        line = f"# audit.{key} " + ("is not set" if value is None else f"= {_toml(value)}")
+        show(f"{line:40}  # {origins[f'audit.{key}']}")
     for note in effective.notes:
         say(note)
 

@@ -38,6 +38,7 @@ _MACHINES = {
         "tee": 276,
         "signalfd4": 289,
         "seccomp": 317,
+        "statx": 332,
     },
     "aarch64": {
         "umount2": 39,
@@ -54,6 +55,7 @@ _MACHINES = {
         "clone": 220,
         "execve": 221,
         "seccomp": 277,
+        "statx": 291,
     },
 }
 MACHINE = os.uname().machine

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
 import stat
+import struct
 
 from nsbox.linux.calls import syscall, words
 
@@ -54,6 +56,14 @@ def _regular(fd: int, path: bytes) -> int:
         os.close(fd)
         raise OSError(errno.EINVAL, "Not a regular file", os.fsdecode(path))
     return fd
+
+
+def birth_time(fd: int) -> int:
+    """In nanoseconds, or 0 on a file system that does not keep it."""
+    buffer, at_empty_path, btime = ctypes.create_string_buffer(256), 0x1000, 0x800
+    syscall("statx", fd, b"", at_empty_path, btime, buffer)
+    mask, seconds, nanoseconds = struct.unpack_from("I76xqI", buffer)
+    return int(seconds * 10**9 + nanoseconds) if mask & btime else 0
 
 
 def is_folder(fd: int) -> bool:

@@ -44,6 +44,9 @@ def is_one(data: Any) -> bool:
 
 
 def read(document: Document, layer: Layer) -> None:
+    document = document._replace(
+        name=f"{document.name} (a tool declaration, by its camelCase keys)"
+    )
     top = document.table((), document.data, ["isolationLevel", *_KEYS])
     given: dict[Place, Any] = {(key,): top[key] for key in top if key not in _KEYS}
     for name, keys in _KEYS.items():
@@ -111,7 +114,7 @@ class _Reader:
         if self.get(values.BOOLEAN, "network", "allowNetwork"):
             raise self._document.error(("network", "allowNetwork"), "a sandbox has no network")
         for key, nothing in ("allowedHosts", []), ("allowedPorts", []), ("maxConnections", 0):
-            if self._given.get(("network", key), nothing) != nothing:
+            if self._given.get(("network", key), nothing) not in (nothing, str(nothing)):
                 raise self._document.error(("network", key), f"must be {nothing} without a network")
 
     def syscalls(self) -> None:

@@ -8,13 +8,22 @@ from nsbox.policy.model import CEILINGS, SECTIONS, SETTINGS
 
 
 def as_document(effective: Effective) -> dict[str, Any]:
+    """Without what a policy file could not say, such as the audit settings."""
+    policy = effective.policy
     document: dict[str, Any] = {"version": files.VERSION}
     for setting in SETTINGS.values():
-        if effective.policy.level or setting.level_0:
+        if setting.section != "audit" and (policy.level or setting.level_0):
             table = document.setdefault(setting.section, {}) if setting.section else document
-            table[setting.key] = setting.kind.spell(setting.value_in(effective.policy))
+            table[setting.key] = setting.kind.spell(setting.value_in(policy))
+    if policy.filesystem.has_live_bind and "max_total_size" not in effective.asked:
+        document["filesystem"].pop("max_total_size", None)
     ceilings = effective.ceilings
     return document | {"ceilings": {k: SETTINGS[k].kind.spell(ceilings[k].value) for k in ceilings}}
+
+
+def audit_settings(effective: Effective) -> dict[str, Any]:
+    settings = (setting for setting in SETTINGS.values() if setting.section == "audit")
+    return {each.key: each.kind.spell(each.value_in(effective.policy)) for each in settings}
 
 
 def origins(effective: Effective) -> dict[str, str]:
@@ -44,7 +53,7 @@ def schema() -> dict[str, Any]:
                 "version": {"const": files.VERSION},
                 "extends": {"type": "string", "description": extends},
                 **section(""),
-                **{name: table(section(name)) for name in SECTIONS},
+                **{name: table(section(name)) for name in SECTIONS if name != "audit"},
                 "ceilings": table({key: SETTINGS[key].kind.schema for key in CEILINGS}),
             }
         ),

@@ -27,8 +27,11 @@ class Layer(msgspec.Struct):
     ceilings: dict[str, Any] = {}
     notes: list[str] = []
     allow_level_0: bool = False
+    is_configuration: bool = False
 
     def read(self, setting: Setting, document: Document, place: Place, raw: Any) -> Any:
+        if raw is None and self.file and "minimum" in setting.kind.schema:  # may mean "unset"
+            raise document.error(place, 'write "none" to lift a limit, or leave the key out')
         try:
             return setting.kind.parse(raw, os.path.dirname(self.file or ""))
         except ValueError as error:
@@ -48,7 +51,12 @@ def configuration() -> list[Layer]:
             if folder != folders.SYSTEM_CONFIG:
                 continue
             raise PolicyError(f"{path}: {error.strerror}") from None
-        layers += _chain(load(path), Layer(path, path), [], folder == folders.SYSTEM_CONFIG)
+        layers += _chain(
+            load(path),
+            Layer(path, path, is_configuration=True),
+            [],
+            folder == folders.SYSTEM_CONFIG,
+        )
     return layers
 
 
@@ -107,6 +115,10 @@ def _read(document: Document, layer: Layer, system: bool) -> None:
         if version not in (VERSION, str(VERSION)) or version is True:
             raise document.error(("version",), f"this nsbox reads only version {VERSION}")
     top = _table(document, (), document.data, _TOP)
+    if layer.file and not top and not layer.is_configuration and not document.is_json:
+        raise document.error((), "the file is empty")
+    if "audit" in top and not layer.is_configuration:  # the log is shared by all runs
+        raise document.error(("audit",), "only the configuration or a flag can set this")
     if "allow_level_0" in top:
         if not system:
             where = f"{folders.SYSTEM_CONFIG}/config.toml"

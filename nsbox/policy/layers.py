@@ -90,10 +90,16 @@ class _Merger:
         self.values = {keyword: setting.default for keyword, setting in SETTINGS.items()}
         self.origins: dict[str, str] = {}
         self.ranks: dict[str, int] = {}
-        self.ceilings: dict[str, Ceiling] = {}
+        self.ceilings: dict[str, Ceiling] = {}  # the lowest of each
+        self._declared: list[tuple[str, Ceiling]] = []
 
     def add(self, layer: Layer, rank: int) -> None:
-        for keyword, value in layer.values.items():
+        given = dict(layer.values)
+        if given.get("syscall_mode") == "whitelist" and "allow_syscalls" in given:
+            given.setdefault("seccomp", "none")  # "a whitelist of these" means just these
+        if given.get("env_mode", "explicit") != "explicit":
+            self.values["pass_env"] = ()  # an earlier source's
+        for keyword, value in given.items():
             earlier, origin = self.values[keyword], layer.origin
             if keyword == "tmpfs":
                 value = {
@@ -108,15 +114,15 @@ class _Merger:
             self.values[keyword], self.origins[keyword], self.ranks[keyword] = value, origin, rank
         for keyword, value in layer.ceilings.items():
             earlier = self.ceilings.get(keyword)
+            if value is not None:
+                self._declared.append((keyword, Ceiling(value, layer.origin, rank)))
             if value is not None and (earlier is None or _exceeds(keyword, earlier.value, value)):
                 if keyword == "cpuset" and earlier:
                     value = tuple(cpu for cpu in value if cpu in earlier.value)
                     if not value:
                         both = f"{earlier.origin} and {layer.origin}"
                         raise PolicyError(f"the cpuset ceilings of {both} have no CPU in common")
-                self.ceilings[keyword] = Ceiling(
-                    value, layer.origin, earlier.rank if earlier else rank
-                )
+                self.ceilings[keyword] = Ceiling(value, layer.origin, rank)
 
     def imply(self, interactive: bool) -> None:
         """The defaults that depend on other settings."""
@@ -136,24 +142,22 @@ class _Merger:
             default("on a terminal", timeout=None)
         if self.values["pass_env"]:
             default("with pass_env", env_mode="explicit")
-        if self.values["allow_syscalls"] and "syscall_mode" in self.ranks:
-            default(
-                "with mode and allow", seccomp="none"
-            )  # "a whitelist of these" means just these
         if self.values["level"] == 1 and (self.values["allow_syscalls"] or "seccomp" in self.ranks):
             default("with a whitelist", syscall_mode="whitelist")
 
     def cap(self) -> None:
         """A ceiling lowers what came before it, and refuses what comes with it or after."""
-        for keyword, ceiling in self.ceilings.items():
-            if not _exceeds(keyword, self.values[keyword], ceiling.value):
-                continue
-            if self.ranks.get(keyword, -1) >= ceiling.rank:
-                most = SETTINGS[keyword].kind.spell(ceiling.value)
-                message = f"is above the ceiling of {most} from {ceiling.origin}"
+        for keyword, ceiling in reversed(self._declared):
+            above = _exceeds(keyword, self.values[keyword], ceiling.value)
+            if above and self.ranks.get(keyword, -1) >= ceiling.rank:
+                lowest = self.ceilings[keyword]
+                most = SETTINGS[keyword].kind.spell(lowest.value)
+                message = f"is above the ceiling of {most} from {lowest.origin}"
                 raise PolicyError(f"{self._cite(keyword)} {message}")
-            self.values[keyword] = ceiling.value
-            self.origins[keyword] = f"ceiling from {ceiling.origin}"
+        for keyword, ceiling in self.ceilings.items():
+            if _exceeds(keyword, self.values[keyword], ceiling.value):
+                self.values[keyword] = ceiling.value
+                self.origins[keyword] = f"ceiling from {ceiling.origin}"
 
     def check(self) -> None:
         """Refuse any setting that would silently do nothing."""
@@ -177,6 +181,9 @@ class _Merger:
                     self._conflict(keyword, "syscall_mode", "a blacklist has only denied calls")
         if (values["memory_reservation"] or 0) > (values["memory"] or float("inf")):
             self._conflict("memory_reservation", "memory", "it cannot be more than the limit")
+        for keyword in ("protected", "workspace_mode") if not values["workspace"] else ():
+            if self.origins.get(keyword) in ("flag", "keyword"):  # a file may be for many runs
+                raise PolicyError(f"{self._cite(keyword)} needs a workspace")
         direct = values["workspace"] and values["workspace_mode"] == "direct"
         if direct and values["protected"]:
             self._conflict("protected", "workspace_mode", "a live bind withholds nothing")

@@ -92,6 +92,10 @@ class Filesystem(_Section, frozen=True):
         About(values.count(1, 1 << 31), "The files and folders that the command makes."),
     ] = None
 
+    @property
+    def has_live_bind(self) -> bool:
+        return bool(self.read_write or (self.workspace and self.workspace_mode == "direct"))
+
 
 class Process(_Section, frozen=True):
     env: Annotated[

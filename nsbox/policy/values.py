@@ -47,11 +47,11 @@ class Tmpfs(msgspec.Struct, frozen=True):
 
 
 class ResponseRule(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What to do about violations of a type, at or above a severity."""
+    """What to do about violations of a type: terminate from a severity, or log up to one."""
 
     action: str
     type: str | None = None
-    severity: str = "medium"
+    severity: str | None = None
     threshold: int | None = None
 
 
@@ -94,7 +94,7 @@ def _quantity(
         return int(number) if whole else float(number)
 
     schema = {
-        "type": ["number", "string", "null"],
+        "type": ["number", "string"],
         "minimum": bounds[0],
         "maximum": bounds[1],
         "pattern": r"^\s*([Nn][Oo][Nn][Ee]|[0-9.]+\s*[A-Za-z]*)\s*$",
@@ -232,13 +232,18 @@ _TMPFS_SIZE = size(4096)
 
 def _tmpfs(value: Any, base: str) -> dict[str, dict[str, Any]]:
     """Only the fields that are given, so that a later source can change one and keep the other."""
-    if not isinstance(value, Mapping):
-        items = (
-            re.sub(r"^([^:]*),((?:no)?exec)$", r"\1:\2", string(i), flags=re.I)
-            for i in _items(value)
-        )
-        value = dict(item.partition(":")[::2] for item in items)
-    return {sandbox_path(path): _tmpfs_fields(spec) for path, spec in value.items()}
+    found: dict[str, dict[str, Any]] = {}
+    pairs = value.items() if isinstance(value, Mapping) else map(_tmpfs_flag, _items(value))
+    for path, spec in pairs:
+        if f"{(path := sandbox_path(path))}/".startswith(("/proc/", "/dev/pts/")):
+            raise ValueError(f"no tmpfs can be at {path}")
+        found.setdefault(path, {}).update(_tmpfs_fields(spec))
+    return found
+
+
+def _tmpfs_flag(item: Any) -> tuple[str, str]:
+    spelt = re.sub(r"(?i)^([^:]*),((?:no)?exec)$", r"\1:\2", string(item))
+    return spelt.partition(":")[::2]
 
 
 def _tmpfs_fields(spec: Any) -> dict[str, Any]:

@@ -105,6 +105,10 @@ def _native(document: Document) -> Filter:
     for index, rule in enumerate(source.rules):
         if not rules.is_action(rule.action):
             raise document.error(("rules", index, "action"), f"unknown action {rule.action!r}")
+        if rule.severity and rule.action in ("allow", "kill"):
+            raise document.error(("rules", index, "severity"), "only a refusal can have one")
+        if any(max(each.value, each.mask) >= 2**64 for each in rule.when):
+            raise document.error(("rules", index, "when"), "a value does not fit in 64 bits")
         try:
             for name in rule.names:
                 if values.syscall_name(name) != name:
@@ -118,7 +122,8 @@ def _foreign(document: Document, notes: list[str]) -> Filter:
     profile: _Profile = _convert(document, _Profile)
     errors = profile.default_errno, profile.default_errno_ret
     default = _action(document, ("defaultAction",), profile.default_action, *errors)
-    found, unknown = [], []
+    found = []
+    unknown: dict[str, None] = {}
     for index, entry in enumerate(profile.syscalls or []):
         place = "syscalls", index
         action = _action(document, (*place, "action"), entry.action, entry.errno, entry.errno_ret)
@@ -131,8 +136,8 @@ def _foreign(document: Document, notes: list[str]) -> Filter:
             if action != "allow" and default == "allow":
                 hint = text.nearest(name, names.known())
                 raise document.error((*place, "names"), f"unknown system call {name!r}{hint}")
-            unknown.append(name)
-        known = tuple(name for name in listed if name not in unknown)
+            unknown[name] = None
+        known = tuple(dict.fromkeys(name for name in listed if name not in unknown))
         # As in runc: two tests of one argument are alternatives.
         repeats = len({each.arg for each in when}) < len(when)
         for conditions in [[each] for each in when] if repeats else [when]:
@@ -141,7 +146,7 @@ def _foreign(document: Document, notes: list[str]) -> Filter:
                 why, hint = "The seccomp file refuses it", "--allow-syscall allows it"
                 rule = msgspec.structs.replace(rule, why=why, severity="LOW", hint=hint)
             found.append(rule)
-    for name in dict.fromkeys(unknown):
+    for name in list(unknown)[:20]:
         notes.append(
             f"{document.name}: skipped the unknown call {name}{text.nearest(name, names.known())}"
         )

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from nsbox.linux import kernelfs
 from nsbox.linux.process import NAMESPACES
-from nsbox.text import printable
+
+Show = Callable[[str], str]  # makes text from a process fit for a record
 
 # Each call's arguments, as name:kind. The kinds are the keys of _DECODERS, and "s" for a string.
 _SIGNATURES = {
@@ -70,31 +72,31 @@ _DECODERS: dict[str, Any] = {
 }
 
 
-def decode(pid: int, name: str, values: list[int]) -> dict[str, Any]:
+def decode(pid: int, name: str, values: list[int], show: Show) -> dict[str, Any]:
     spec = next((spec for names, spec in _SIGNATURES.items() if name in names.split()), None)
     fields = [f"arg{index}:x" for index in range(6)] if spec is None else spec.split()
     pairs = (field.split(":") for field in fields)
     return {
-        label: _string(pid, value) if kind == "s" else _DECODERS[kind](value)
+        label: _string(pid, value, show) if kind == "s" else _DECODERS[kind](value)
         for (label, kind), value in zip(pairs, values, strict=False)
     }
 
 
-def _string(pid: int, address: int) -> str | None:
+def _string(pid: int, address: int, show: Show) -> str | None:
     if not address:
         return None
     with suppress(OSError, OverflowError), open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
         data = os.pread(memory.fileno(), _LONGEST, address)
-        return printable(os.fsdecode(data.partition(b"\0")[0]))
+        return show(os.fsdecode(data.partition(b"\0")[0]))
     return hex(address)
 
 
-def process(pid: int) -> dict[str, Any]:
+def process(pid: int, show: Show) -> dict[str, Any]:
     """The process's name, and its id inside the sandbox."""
     status = kernelfs.read_optional(f"/proc/{pid}/status") or ""
     fields = dict(line.partition(":\t")[::2] for line in status.split("\n"))
     inside = fields.get("NStgid", "").split()[-1:]
     return {
         "pid": int(inside[0]) if inside else None,
-        "process": printable(fields.get("Name", "?")),
+        "process": show(fields.get("Name", "?")),
     }

@@ -37,6 +37,8 @@ class Limits:
     ) -> None:
         self._wanted = plan["limits"]
         self._required = plan["required"]
+        binds = (op for op in plan["root"] if op[0] == "bind")
+        self._has_live_bind = any(not op[3] & RDONLY and op[4] != "stage" for op in binds)
         self._layout = layout
         self._scope = scope
         self._end = end
@@ -61,6 +63,8 @@ class Limits:
         for name, mechanism in _KEPT_ELSEWHERE.items():
             value = self._wanted.get(name)
             self.enforced[name] = value, None if value is None else mechanism
+        if self._has_live_bind and (total := self._wanted["max_total_size"]):
+            self.enforced["max_total_size"] = total, "polling, but not in live binds"
 
     def _member(
         self, name: str, value: object, controller: str, fallback: str | None

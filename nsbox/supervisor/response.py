@@ -16,9 +16,13 @@ def refusal_of(refusals: Refusals, number: int, arguments: list[int]) -> tuple[s
     """The call's name and the rule that sent it here, from the values in its registers alone."""
     rules, unlisted_errno, names = refusals
     name = names.get(number, "unknown")
-    for rule in rules.get(number, ()):
-        if all(_holds(arguments[at], op, value, mask) for at, op, value, mask in rule[0]):
-            return name, rule
+    matching = [
+        rule
+        for rule in rules.get(number, ())
+        if all(_holds(arguments[at], op, value, mask) for at, op, value, mask in rule[0])
+    ]
+    if matching:  # the gravest, since a policy may deny what is blocked anyway
+        return name, max(matching, key=lambda rule: _SEVERITIES.index(rule[3].lower()))
     why, hint = "It is not on the whitelist", f"--allow-syscall {name} allows it"
     if number not in names:
         why, hint = (
@@ -46,8 +50,13 @@ class Tally:
         The last rule that matches decides. Those with no threshold of their own share one count.
         """
         rank = _SEVERITIES.index(severity.lower())
-        for index, (action, wanted, least, threshold) in reversed(list(enumerate(self._rules))):
-            if wanted in (None, kind.lower()) and rank >= _SEVERITIES.index(least):
+        for index, (action, wanted, bound, threshold) in reversed(list(enumerate(self._rules))):
+            # Each reaches in its own direction, so that logging the mild never excuses the grave.
+            if action == "log":
+                in_range = rank <= _SEVERITIES.index(bound or "critical")
+            else:
+                in_range = rank >= _SEVERITIES.index(bound or "medium")
+            if in_range and wanted in (None, kind.lower()):
                 if action == "log":
                     return None
                 counter = index if threshold else None

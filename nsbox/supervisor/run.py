@@ -126,6 +126,8 @@ class Run:
         # The launcher is cloning meanwhile.
         self._witness.created()
         self._limits.apply(self._isolated)
+        if self._stdio["streams"][1] != "buffer":
+            self._limits.enforced["max_output"] = None, None  # streamed output has no limit
         self._limits.arm()
         for member in self._limits.cgroup.members:
             self._handover.append(member.open_entry())
@@ -300,6 +302,7 @@ class Run:
         self._padding = (rest := self._not_before - time.monotonic()) > 0
         if self._padding:
             self._scope.after("pad", rest, self._answer_caller)
+            self._scope.watch(self._caller.fileno(), self._answer_caller)  # it was signalled
         else:
             self._answer_caller()
 

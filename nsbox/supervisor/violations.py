@@ -74,7 +74,7 @@ class Violations:
             details = {
                 "syscall": name,
                 "number": number,
-                **_inspect(listener, call, pid, name, values),
+                **_inspect(listener, call, pid, name, values, self._witness.masked),
             }
             description = f"{details['process']} called {name}, which was refused. {why}"
             violation = {"type": kind, "severity": severity, "description": description}
@@ -89,10 +89,12 @@ class Violations:
             seccomp.refuse(listener, call, code)
 
 
-def _inspect(listener: int, call: int, pid: int, name: str, values: list[int]) -> dict[str, Any]:
+def _inspect(
+    listener: int, call: int, pid: int, name: str, values: list[int], show: Callable[[str], str]
+) -> dict[str, Any]:
     from nsbox.supervisor import arguments  # most supervisors never need it
 
-    found = {"arguments": arguments.decode(pid, name, values), **arguments.process(pid)}
+    found = {"arguments": arguments.decode(pid, name, values, show), **arguments.process(pid, show)}
     if not seccomp.still_waiting(listener, call):  # so the pid may be another process's by now
-        return {"arguments": arguments.decode(0, name, values), "pid": None, "process": "?"}
+        return {"arguments": arguments.decode(0, name, values, show), "pid": None, "process": "?"}
     return found

@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from nsbox import endings
-from nsbox.audit import quarantine
+from nsbox.audit import preview, quarantine
 from nsbox.audit.log import Chain, Record
 from nsbox.errors import SetupError
 from nsbox.text import printable
@@ -62,6 +62,10 @@ class Witness:
         if source != "forwarded" or self._signals <= _MOST_SIGNALS:
             name = next((each.name for each in signal.Signals if each == number), str(number))
             self.record("SIGNAL", signal=int(number), name=name, source=source)
+
+    def masked(self, text: str) -> str:
+        """For what a sandbox could have copied from its environment."""
+        return printable(preview.mask(text, self._spec["secrets"]))
 
     def blocked(self, violation: dict[str, Any], counted: tuple[int, int | None] | None) -> None:
         facts = {key: violation[key] for key in ("type", "severity", "description", "hint")}

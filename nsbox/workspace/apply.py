@@ -121,6 +121,10 @@ class _Applier:
                 os.utime(fd, ns=(now.st_atime_ns, step.mtime))
 
     def _put(self, step: Step) -> None:
+        for above in [*ancestors(step.path)][-2::-1] if self._force else ():
+            if self._host.stat(above) is None:  # removed on the host since
+                self._mkdir(made := Step("mkdir", above))
+                self._finish(made._replace(mode=self._source(made).st_mode & copying.MODE))
         new, now = self._source(step), self._host.stat(step.path)
         with self._host.parent(step.path) as (folder, name):
             self._remove_draft(folder)

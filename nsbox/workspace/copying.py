@@ -52,11 +52,19 @@ def _extents(fd: int) -> Iterator[tuple[int, int]]:
         yield start, (end := os.lseek(fd, start, os.SEEK_HOLE))
 
 
+def _attributes(fd: int) -> dict[str, bytes]:
+    with suppress(OSError):  # a file system may have none
+        kept = (
+            name for name in os.listxattr(fd) if name.startswith(("user.", "system.posix_acl_"))
+        )
+        return {name: os.getxattr(fd, name) for name in kept if "user.overlay." not in name}
+    return {}
+
+
 def _copy_attributes(source: int, target: int) -> None:
-    with suppress(OSError):  # a file system may have none, or no room for them
-        for name in os.listxattr(source):
-            if name.startswith(("user.", "system.posix_acl_")) and "user.overlay." not in name:
-                os.setxattr(target, name, os.getxattr(source, name))
+    for name, value in _attributes(source).items():
+        with suppress(OSError):  # the target may have no room for it
+            os.setxattr(target, name, value)
 
 
 def _give(info: os.stat_result, owners: Owners | None, chown: Callable[[int, int], None]) -> None:
@@ -124,7 +132,7 @@ def same(one: Folder, other: Folder, path: str, a: os.stat_result, b: os.stat_re
         return True
     with one.open(path) as left, other.open(path) as right:
         fds = left.fileno(), right.fileno()
-        return all(
+        return _attributes(fds[0]) == _attributes(fds[1]) and all(
             os.pread(fds[0], min(_CHUNK, end - at), at)
             == os.pread(fds[1], min(_CHUNK, end - at), at)
             for start, end in {*_extents(fds[0]), *_extents(fds[1])}
@@ -138,7 +146,7 @@ class TreeCopy:
     def __init__(self, source: Folder, target: Folder, owners: Owners | None) -> None:
         self._source, self._target, self._owners = source, target, owners
         self._first_names: dict[tuple[int, int], str] = {}
-        self.inodes: dict[str, int] = {}  # of the copies, by their paths
+        self.inodes: dict[str, tuple[int, int]] = {}  # of each copy and its original, by path
         self.size = 0
 
     def copy(self, old: str, new: str, info: os.stat_result, empty: Collection[str] = ()) -> None:
@@ -188,7 +196,7 @@ class TreeCopy:
                 check_room(folder, info.st_blocks * 512 + (_CHUNK if self.size > _CHUNK else 0))
                 create((folder, name), self._source, old, info, self._owners)
             made = os.lstat(name, dir_fd=folder)
-        self.inodes[new] = made.st_ino
+        self.inodes[new] = made.st_ino, info.st_ino
         if not first and not is_dir(info):
             self.size += made.st_blocks * 512
             if info.st_nlink > 1:

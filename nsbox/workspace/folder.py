@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, Self
 
-from nsbox.linux.paths import open_beneath, open_exact, open_regular
+from nsbox.linux.paths import READ_SAFELY, birth_time, open_beneath, open_exact, open_regular
 
 _LIST = os.O_RDONLY | os.O_DIRECTORY
 ABSENT = errno.ENOENT, errno.ENOTDIR, errno.ELOOP
@@ -75,6 +75,10 @@ class Folder:
                     found[name] = os.lstat(name, dir_fd=fd)
         return found
 
+    def born(self, path: str) -> int:
+        with self.dir(path, os.O_PATH) as fd:
+            return birth_time(fd)
+
     def open(self, path: str) -> BinaryIO:
         """A regular file."""
         return open(open_regular(self.fd, os.fsencode(path)), "rb", buffering=0)
@@ -88,14 +92,20 @@ class Folder:
             return os.readlink(name, dir_fd=fd)
 
     def attribute(self, path: str, name: str) -> bytes | None:
-        """An extended attribute of a folder."""
-        with self.dir(path) as fd:
+        """An extended attribute of a folder or a regular file."""
+        with self.dir(path, READ_SAFELY) as fd:
             try:
                 return os.getxattr(fd, name)
             except OSError as error:
                 if error.errno in (errno.ENODATA, errno.EOPNOTSUPP):
                     return None
                 raise
+
+
+def identity(path: str) -> list[int]:
+    """Tells a folder from a later one of the same name, which may get the same inode."""
+    with Folder(path) as folder:
+        return [os.fstat(folder.fd).st_ino, folder.born("")]
 
 
 def remove_tree(path: str) -> None:

@@ -20,7 +20,8 @@ _HARMLESS = {
     **dict.fromkeys(["rerere", "status", "stash", "tag", "apply", "add", "checkout"], "*"),
     "core": "repositoryformatversion filemode bare logallrefupdates symlinks ignorecase autocrlf "
     "eol safecrlf precomposeunicode quotepath abbrev compression whitespace sparsecheckout "
-    "sparsecheckoutcone untrackedcache preloadindex sharedrepository commentchar longpaths",
+    "sparsecheckoutcone untrackedcache preloadindex sharedrepository commentchar longpaths "
+    "excludesfile",
     "user": "name email signingkey useconfigonly",
     "remote": "pushdefault",
     "remote.": "url pushurl fetch push mirror tagopt prune prunetags promisor partialclonefilter "
@@ -34,9 +35,11 @@ _HARMLESS = {
     "pull": "rebase ff",
     "rebase": "autostash autosquash updaterefs",
     "merge": "ff conflictstyle log renames",
-    "diff": "algorithm renames colormoved context noprefix",
+    "diff": "algorithm renames colormoved context noprefix mnemonicprefix",
     "commit": "gpgsign verbose cleanup",
-    "gc": "auto autodetach autopacklimit pruneexpire",
+    "gc": "auto autodetach autopacklimit pruneexpire reflogexpire",
+    "http": "postbuffer version lowspeedlimit lowspeedtime",
+    "protocol": "version",
     "maintenance": "auto",
     "receive": "denycurrentbranch denynonfastforwards denydeletes",
     "lfs": "repositoryformatversion",

@@ -50,6 +50,9 @@ class Locks:
             return False
         return True
 
+    def owned_by_another(self, change_set: str) -> bool:
+        return self._taken(_byte("own", change_set))
+
     def disown(self, change_set: str) -> None:
         self._set(fcntl.F_UNLCK, _byte("own", change_set))
 

@@ -8,8 +8,9 @@ from contextlib import suppress
 
 from nsbox import state
 from nsbox.errors import SetupError
+from nsbox.plan.paths import within
 from nsbox.workspace import store
-from nsbox.workspace.folder import Folder, remove_tree
+from nsbox.workspace.folder import Folder, identity, is_dir, join, remove_tree
 from nsbox.workspace.locks import Locks
 from nsbox.workspace.main import perform
 from nsbox.workspace.scan import CONFLICT
@@ -33,33 +34,59 @@ class Pending:
         self.top = os.path.realpath(state.folder("changes"))
         self.locks = Locks(self.top)
         self.mine: str | None = None  # the set of the run in progress
-        self._say = say
+        self.news: list[str] = []  # about other runs' changes, for the user
+        self.say = say
 
     def close(self) -> None:
         self.locks.close()
 
     def unowned(self, workspace: str | None = None) -> Iterator[ChangeSet]:
-        """Each set that no process is working on, oldest first. This one owns it meanwhile."""
+        """Each set that no process is working on, oldest first. This one owns it meanwhile.
+
+        With a workspace: only the unsettled sets of that folder, or of one around or within it.
+        """
         found = []
         try:
-            for folder in store.folders(self.top, workspace):
-                if store.id_of(folder) != self.mine and self.locks.own(store.id_of(folder)):
-                    found.append((folder, store.load(folder)))
-            for folder, changes in sorted(found, key=lambda each: each[1].since if each[1] else 0):
-                if changes is None:
-                    remove_tree(folder)
-                else:
-                    yield changes
+            for folder in store.folders(self.top, withheld_too=workspace is None):
+                if store.id_of(folder) != self.mine and (changes := self._peek(folder, workspace)):
+                    found.append(changes)
+            yield from sorted(found, key=lambda changes: changes.since)
         finally:
-            for folder, _ in found:
-                self.locks.disown(store.id_of(folder))
+            for changes in found:
+                self.locks.disown(changes.id)
+
+    def _peek(self, folder: str, workspace: str | None) -> ChangeSet | None:
+        """Own and load a set, if it is free and wanted."""
+        run_id = store.id_of(folder)
+        if self.locks.owned_by_another(run_id):
+            return None
+        try:
+            changes = store.load(folder)
+            if changes and workspace and not _overlap(changes.workspace, workspace):
+                return None
+            if not self.locks.own(run_id):
+                return None
+            if changes := store.load(folder):  # again, now that it cannot change
+                return changes
+            remove_tree(folder)
+        except SetupError as error:
+            self.news.append(f"{error}; `nsbox changes drop {run_id}` removes it")
+        self.locks.disown(run_id)
+        return None
 
     def take(self, folder: str) -> ChangeSet | None:
         return store.load(folder) if self.locks.own(store.id_of(folder)) else None
 
+    def drop_unread(self, run_id: str) -> bool:
+        """By its whole id, even if its record is damaged."""
+        folder = os.path.join(self.top, run_id)
+        if found := folder in store.folders(self.top, True) and self.locks.own(run_id):
+            remove_tree(folder)
+        return found
+
     def release(self, changes: ChangeSet, force: bool) -> str | None:
         """Apply on the user's word. A conflict stays one unless forced."""
-        changes.workspace_inode = os.stat(changes.workspace).st_ino
+        changes.workspace_identity = identity(changes.workspace)
         changes.steps = [
             step._replace(hold=CONFLICT if CONFLICT in (step.hold or "") and not force else None)
             for step in changes.steps or ()
@@ -98,19 +125,19 @@ class Pending:
     def apply(self, changes: ChangeSet, patience: float, force: bool = False) -> str | None:
         """Apply a saved journal after any earlier ones. Returns why it has to wait, if so."""
         message = f"waiting for another run on {changes.workspace} to end before applying changes"
-        with self.locks.applying(changes.workspace, patience, lambda: self._say(message)) as free:
+        with self.locks.applying(changes.workspace, patience, lambda: self.say(message)) as free:
             if not free:
                 return BUSY
             if changes.id == self.mine:
                 for earlier in self.unowned(changes.workspace):
-                    if earlier.phase == "applying":
-                        self._carry_out(earlier, False)
+                    if earlier.phase == "applying" and within(earlier.workspace, changes.workspace):
+                        self._tell_of(earlier, self._carry_out(earlier, False))
             return self._carry_out(changes, force)
 
     def _carry_out(self, changes: ChangeSet, force: bool) -> str | None:
         before = changes.steps or []
         try:
-            if os.stat(changes.workspace).st_ino != changes.workspace_inode:
+            if identity(changes.workspace) != changes.workspace_identity:
                 changes.steps = [
                     step._replace(hold="the workspace was replaced") for step in before
                 ]
@@ -118,34 +145,44 @@ class Pending:
                 perform("apply", changes, self.locks.fd, force)
             reasons = dict.fromkeys(step.hold for step in changes.steps or () if step.kind)
             if self.withhold(changes, "; ".join(filter(None, list(reasons)[:3]))):
-                _prune(changes, before)
+                _prune(changes)
         except (OSError, SetupError) as error:
             changes.phase = "applying"
             return cause(error)
         return None
 
     def catch_up(self, workspace: str) -> list[str]:
-        """Finish what an earlier call left half done. Returns what to tell the user."""
-        news = []
+        """Finish what an earlier call left half done. Returns all the news so far."""
         for changes in self.unowned(workspace):
-            whose = f"the changes of run {changes.id}"
             if changes.phase == "running" and self.recover(changes):
-                news.append(f"{whose} were not applied, as {changes.reason}; {advice(changes)}")
+                why = f"were not applied, as {changes.reason}; {advice(changes)}"
+                self.news.append(f"the changes of run {changes.id} {why}")
             elif changes.phase == "applying":
-                if problem := self.apply(changes, patience=0):
-                    news.append(f"{whose} are not all applied yet: {problem}")
-                elif os.path.isdir(changes.folder):
-                    news.append(f"some of {whose} were withheld; {advice(changes)}")
-                else:
-                    news.append(f"finished applying {whose}")
-        return news
+                self._tell_of(changes, self.apply(changes, patience=0))
+        return list(self.news)
+
+    def _tell_of(self, changes: ChangeSet, problem: str | None) -> None:
+        whose = f"the changes of run {changes.id}"
+        if problem:
+            self.news.append(f"{whose} are not all applied yet: {problem}")
+        elif os.path.isdir(changes.folder):
+            self.news.append(f"some of {whose} were withheld; {advice(changes)}")
+        else:
+            self.news.append(f"finished applying {whose}")
 
 
-def _prune(changes: ChangeSet, before: list[store.Step]) -> None:
-    """One withheld hook must not keep a whole build on the disk."""
-    needed = {step.path for step in changes.steps or ()}
+def _overlap(one: str, other: str) -> bool:
+    return within(one, other) or within(other, one)
+
+
+def _prune(changes: ChangeSet) -> None:
+    """One withheld hook must not keep a whole build, or a whole copy, on the disk."""
+    needed, pending = {step.path for step in changes.steps or ()}, [""]
     with Folder(changes.files) as stage:
-        for step in before:
-            if step.action == "put" and step.path not in needed:
-                with suppress(OSError), stage.parent(step.path) as (folder, name):
-                    os.unlink(name, dir_fd=folder)
+        while pending:
+            with suppress(OSError), stage.dir(path := pending.pop()) as folder:
+                for name, info in stage.entries(path).items():
+                    if is_dir(info):
+                        pending.append(join(path, name))
+                    elif join(path, name) not in needed:
+                        os.unlink(name, dir_fd=folder)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import stat
 import sys
 from fnmatch import fnmatchcase
 from functools import cache
+from pathlib import Path
 
-from nsbox.workspace import gitconfig
+from nsbox.workspace import gitconfig, gitpaths
 from nsbox.workspace.folder import Folder, ancestors, join
 from nsbox.workspace.store import ChangeSet, Step
 
 _LARGEST = 1 << 20
 # Besides the standard library: what nsbox imports, or what that and Python try to.
 _IMPORTED = "nsbox", "click", "msgspec", "pyseccomp", "org", "sitecustomize", "usercustomize"
-_MODULE = re.compile(r"(\w+)((?:/.+)?\.(?:pyc?|(?:[^/]*\.)?so))?", re.DOTALL)
+_MODULE = re.compile(r"(\w+)((?:/__init__)?\.(?:pyc?|(?:[^/]*\.)?so))?", re.DOTALL)
 _MARKERS = "head", "objects", "refs", "commondir"
 # Below a repository, these hold names that people choose, such as a branch called "hooks/fix".
 _FREE_NAMES = "refs", "logs"
@@ -24,26 +26,64 @@ _FREE_NAMES = "refs", "logs"
 
 def hold_back(steps: list[Step], stage: Folder, host: Folder, changes: ChangeSet) -> list[Step]:
     git = _Git(stage, host)
-    patterns = [pattern.split("/") for pattern in [*changes.protected, *git.named_by_the_config()]]
+    patterns = [(pattern.split("/"), "it is protected") for pattern in changes.protected]
+    patterns += [
+        (glob.escape(p).split("/"), "git runs or includes it") for p in _run_by_git(steps, host)
+    ]
 
     def reason(step: Step) -> str | None:
-        if step.action == "finish" and not step.kind:
+        if not step.path or (step.action == "finish" and not step.kind):
             return None
-        parts = step.path.split("/")
-        for pattern in patterns if step.path else ():
-            # A link above a protected path would choose its content as well.
-            covered = len(parts) >= len(pattern) or (
-                step.action == "put" and _is_link(stage, step.path)
-            )
-            if covered and all(map(fnmatchcase, parts, pattern)):
-                return "it is protected"
+        # A link above a protected path would choose its content as well.
+        link = bool(patterns) and step.action == "put" and _is_link(stage, step.path)
+        for pattern, why in patterns:
+            if _matches(step.path.split("/"), pattern, link):
+                return why
         if step.action == "put" and _shadows_a_module(step.path, changes.import_folders, stage):
             return "nsbox or its caller could import it"
         return git.danger(step) if step.action in ("put", "mkdir") else None
 
-    return [
+    judged = [
         s._replace(hold=", and ".join(filter(None, [reason(s), s.hold])) or None) for s in steps
     ]
+    return _keep_sources_of_moves(judged, stage)
+
+
+def _matches(parts: list[str], pattern: list[str], or_above: bool) -> bool:
+    """Whether the path is at or below one that matches. `**` is any number of folders."""
+    for index, wanted in enumerate(pattern):
+        if wanted == "**":
+            rest = pattern[index + 1 :]
+            return any(_matches(parts[at:], rest, False) for at in range(index, len(parts)))
+        if index == len(parts):
+            return or_above
+        if not fnmatchcase(parts[index], wanted):
+            return False
+    return True
+
+
+def _run_by_git(steps: list[Step], host: Folder) -> set[str]:
+    """For every working tree that holds a change, or holds the workspace."""
+    folders = {above for step in steps if step.kind for above in ancestors(step.path)}
+    tops = [os.path.join(host.path, folder) for folder in folders]
+    tops += map(str, Path(host.path).parents if folders else ())
+    named = (path for top in tops for path in gitpaths.run_by_git(top))
+    paths = {each for path in named for each in (os.path.normpath(path), os.path.realpath(path))}
+    return {path[len(host.path) + 1 :] for path in paths if path.startswith(f"{host.path}/")}
+
+
+def _keep_sources_of_moves(steps: list[Step], stage: Folder) -> list[Step]:
+    """If a moved file is withheld at its new place, it must not vanish from its old one."""
+    held = (stage.stat(step.path) for step in steps if step.action == "put" and step.hold)
+    moved = {(info.st_size, info.st_mtime_ns) for info in held if info}  # a move keeps both
+
+    def is_source(step: Step) -> bool:
+        return (
+            step.action == "unlink" and not step.hold and tuple((step.expected or [])[1:3]) in moved
+        )
+
+    why = "it was moved to a place that is withheld"
+    return [step._replace(hold=why) if is_source(step) else step for step in steps]
 
 
 def _shadows_a_module(path: str, import_folders: list[str], stage: Folder) -> bool:
@@ -82,20 +122,6 @@ class _Git:
         self._stage, self._host = stage, host
         self._is_repository = cache(lambda folder: _is_repository(folder, stage, host))
 
-    def named_by_the_config(self) -> list[str]:
-        """The hooks folder and included files that the host's own config puts in the workspace."""
-        found = []
-        for entry in gitconfig.parse(_content(self._host, ".git/config") or b""):
-            included = entry.section in ("include", "includeif") and entry.key == "path"
-            if included or entry.name == "core.hookspath":
-                value = os.fsdecode(entry.plain_value.encode("latin-1"))
-                path = os.path.join(self._host.path, ".git" if included else "", value)
-                found.append(os.path.relpath(path, self._host.path))
-        if _is_link(self._host, ".git/hooks"):
-            path = os.path.join(self._host.path, ".git", self._host.readlink(".git/hooks"))
-            found.append(os.path.relpath(path, self._host.path))
-        return [re.sub(r"[*?\[]", r"[\g<0>]", path) for path in found if path != "."]
-
     def danger(self, step: Step) -> str | None:
         path = step.path
         parts = path.lower().split("/")
@@ -121,9 +147,16 @@ class _Git:
         path, name = step.path, parts[-1]
         if _is_link(self._stage, path):
             return "it is a link inside a git repository"
-        if parts[0] in _FREE_NAMES and not self._nested(path, len(parts)):
+        # A submodule's repository lies within its parent's, under a name that people choose.
+        above = [*ancestors(path)][: len(parts) - 1]
+        depth = next((n for n, folder in enumerate(above, 1) if self._is_repository(folder)), 0)
+        if depth and parts[0] == "modules" and not self._is_hooks_folder(above[depth - 1 :]):
+            parts = parts[-depth:]
+        elif depth:
+            parts = ["", *parts]
+        if parts[0] in _FREE_NAMES:
             return None
-        if "hooks" in parts and not name.endswith(".sample"):
+        if ("hooks" in parts or self._poses_as_a_hook(path)) and not name.endswith(".sample"):
             return "it is a git hook"
         if name == "commondir" and not self._points_inside(path, ""):
             return "it redirects git"
@@ -140,9 +173,17 @@ class _Git:
         key = gitconfig.first_danger(old, content, lambda to: self._resolve(folder, to) is not None)
         return f"the git setting {key[:80]} could run a command" if key else None
 
-    def _nested(self, path: str, depth: int) -> bool:
-        """Whether a folder between the repository and `path` is a repository of its own."""
-        return any(map(self._is_repository, [*ancestors(path)][: depth - 1]))
+    def _is_hooks_folder(self, folders: list[str]) -> bool:
+        """Whether one of these is where a repository keeps its hooks, whatever else it poses as."""
+        pairs = (folder.rpartition("/") for folder in folders)
+        return any(
+            name.lower() == "hooks" and self._is_repository(above) for above, _, name in pairs
+        )
+
+    def _poses_as_a_hook(self, path: str) -> bool:
+        """A repository that is itself called "hooks" has no program at its top."""
+        info = self._stage.stat(path)
+        return path.lower().split("/")[-2:-1] == ["hooks"] and bool(info and info.st_mode & 0o111)
 
     def _points_inside(self, path: str, lead: str) -> bool:
         """A worktree's or submodule's pointer is fine if it leads to a place that is checked."""

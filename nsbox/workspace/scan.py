@@ -10,7 +10,7 @@ import os
 import stat
 from collections.abc import Iterator
 
-from nsbox.workspace import protect
+from nsbox.workspace import gitindex, protect
 from nsbox.workspace.copying import MODE, can_copy, same
 from nsbox.workspace.folder import Folder, is_dir, join
 from nsbox.workspace.stages import Copy, Upper
@@ -34,6 +34,10 @@ def journal(changes: ChangeSet) -> None:
                 tasks.pop()
             else:
                 tasks.append(item)
+        # Unless the command removed something, and so may have moved them there itself.
+        if not any(step.action == "unlink" for step in steps):
+            lost = scanner.lost_on_the_host
+            steps = [step._replace(hold=CONFLICT) if step.path in lost else step for step in steps]
         changes.steps = protect.hold_back(steps, stage, host, changes)
 
 
@@ -41,19 +45,31 @@ class _Scanner:
     def __init__(self, changes: ChangeSet, stage: Folder, host: Folder) -> None:
         self._changes, self._stage, self._host = changes, stage, host
         self._source = Upper(changes, stage, host) if changes.overlay else Copy(changes, stage)
+        self._suspects: list[str] = []  # folders whose old entries may have been moved in
+        self.lost_on_the_host: set[str] = set()  # copied up from an entry that is not there
+
+    def _changed(self, old: os.stat_result | None) -> bool:
+        return old is not None and old.st_ctime_ns > self._changes.since
 
     def _conflict(self, path: str, old: os.stat_result | None) -> str | None:
-        if old is not None and old.st_ctime_ns > self._changes.since:
-            return CONFLICT
-        known = self._source.started_with(path) if old is None or can_copy(old) else None
-        return None if known in (None, old is not None) else CONFLICT
+        foreign = (old is None or can_copy(old)) and not self._source.is_original(path, old)
+        suspect = old is not None and any(path.startswith(f"{top}/") for top in self._suspects)
+        return CONFLICT if self._changed(old) or foreign or suspect else None
 
     def folder(
         self, path: str, new: os.stat_result, old: os.stat_result | None, replaced: bool
     ) -> Task:
         """`old` is the host's folder there, if it has one."""
-        touched = self._source.touched(path)
-        replaced |= touched.replaced
+        touched, busy = self._source.touched(path), self._changed(old)
+        # Only a rename or a chmod, not a new entry, gives a folder a ctime that is not its mtime.
+        handled = busy and old is not None and old.st_ctime_ns != old.st_mtime_ns
+        # Two new folders of one name merge: the command never saw the host's.
+        newborn = busy and self._host.born(path) > self._changes.since
+        replaced = (replaced or touched.replaced) and not newborn
+        if self._changes.overlay and path and busy:
+            moved_here = handled and self._changed(self._host.stat(path.rpartition("/")[0]))
+            self._suspects += [path] if moved_here or replaced else []
+
         deleted = touched.deleted
         if replaced and old:
             deleted = [name for name in self._host.entries(path) if name not in touched.present]
@@ -62,19 +78,27 @@ class _Scanner:
                 yield self._removal(child, gone, "deleted", None)
         for name, info in touched.present.items():
             child = join(path, name)
-            yield self._entry(child, info, self._host.stat(child) if old else None, replaced)
+            there = self._host.stat(child) if old else None
+            lost = busy and not there and stat.S_ISREG(info.st_mode) and info.st_nlink == 1
+            if lost and self._source.was_copied_up(child):
+                self.lost_on_the_host.add(child)
+            yield self._entry(child, info, there, replaced)
 
-        busy = old is not None and old.st_ctime_ns > self._changes.since
-        if old and (new.st_mode ^ old.st_mode) & MODE:
-            yield Step(
-                "finish", path, "modified", hold=CONFLICT if busy else None, mode=new.st_mode & MODE
-            )
-        if not busy and (
-            not old or touched.present or deleted or old.st_mtime_ns != new.st_mtime_ns
+        mode = new.st_mode & MODE
+        if old and mode != old.st_mode & MODE:
+            yield Step("finish", path, "modified", hold=CONFLICT if handled else None, mode=mode)
+        if not old or (
+            not busy and (touched.present or deleted or old.st_mtime_ns != new.st_mtime_ns)
         ):
-            yield Step(
-                "finish", path, mode=None if old else new.st_mode & MODE, mtime=new.st_mtime_ns
-            )
+            yield Step("finish", path, mode=None if old else mode, mtime=new.st_mtime_ns)
+
+    def _is_refreshed_index(self, side: Folder, path: str, info: os.stat_result | None) -> bool:
+        if path != gitindex.PATH or not (
+            self._changes.git_index and info and stat.S_ISREG(info.st_mode)
+        ):
+            return False
+        with side.open(path) as file:
+            return gitindex.digest(file.fileno()) == self._changes.git_index
 
     def _entry(
         self, path: str, new: os.stat_result, old: os.stat_result | None, replaced: bool
@@ -90,6 +114,10 @@ class _Scanner:
             yield self.folder(path, new, old, replaced)
             return
         hold = self._conflict(path, old)
+        if old and self._is_refreshed_index(self._stage, path, new):
+            return
+        if hold and self._is_refreshed_index(self._host, path, old):
+            hold = None
         if old and (is_dir(new) or is_dir(old)):
             yield self._removal(path, old, None, None)
             old = None

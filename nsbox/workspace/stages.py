@@ -73,8 +73,12 @@ class Upper:
             del entries[name]
         return Touched(entries, deleted, self._stage.attribute(path, self._opaque) == b"y")
 
-    def started_with(self, path: str) -> bool | None:
-        return None
+    def is_original(self, path: str, old: os.stat_result | None) -> bool:
+        """Whether `old` is the entry that the run started with. An overlay does not know."""
+        return True
+
+    def was_copied_up(self, path: str) -> bool:
+        return self._stage.attribute(path, self._opaque.replace("opaque", "origin")) is not None
 
     def _fill_renamed_folders(self, changes: ChangeSet, host: Folder) -> None:
         """A renamed folder only points at its old place. Copy that in, so the layer is whole."""
@@ -111,9 +115,9 @@ class Copy:
     """In a copy, an entry is untouched if it is still the inode that was made, and as old."""
 
     def __init__(self, changes: ChangeSet, stage: Folder) -> None:
-        self._inodes: dict[str, int] = state.load(os.path.join(changes.folder, "copied.json"))[
-            "inodes"
-        ]
+        self._inodes: dict[str, list[int]] = state.load(
+            os.path.join(changes.folder, "copied.json")
+        )["inodes"]
         self._present: dict[str, dict[str, os.stat_result]] = defaultdict(dict)
         self._deleted: dict[str, list[str]] = defaultdict(list)
         found, pending = {}, [""]
@@ -124,7 +128,7 @@ class Copy:
         changed = [
             path
             for path, info in found.items()
-            if self._inodes.get(path) != info.st_ino or info.st_ctime_ns > changes.copied
+            if self._inodes.get(path, [0])[0] != info.st_ino or info.st_ctime_ns > changes.copied
         ]
         # Renaming a folder moves one name of a file, and does not touch the file's other names.
         moved = {found[path].st_ino for path in changed if not is_dir(found[path])}
@@ -147,5 +151,8 @@ class Copy:
             dict(sorted(self._present[path].items())), sorted(self._deleted[path]), False
         )
 
-    def started_with(self, path: str) -> bool | None:
-        return path in self._inodes
+    def is_original(self, path: str, old: os.stat_result | None) -> bool:
+        return self._inodes.get(path, [0, None])[1] == (old.st_ino if old else None)
+
+    def was_copied_up(self, path: str) -> bool:
+        return False

@@ -1,13 +1,13 @@
-"""Sets of changes in the state folder, each in changes/WORKSPACE_HASH-RUN_ID.
+"""Sets of changes in the state folder, each in changes/RUN_ID.
 
 record.json     the fields of ChangeSet, with the journal once there is one
+withheld        an empty file, so that a run need not read the records of such sets
 files/          the overlay's upper layer, or the copy
-copied.json     for a copy: the inode of each entry as it was made
+copied.json     for a copy: the inode of each entry as it was made, and of its original
 """
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from contextlib import suppress
@@ -15,9 +15,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from nsbox import state
+from nsbox.errors import SetupError
 from nsbox.workspace.folder import remove_tree
 
-_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
+_NAME = re.compile(r"[0-9a-f]{16}")
 
 # running: no journal yet. applying: the journal is to be carried out by whoever comes next.
 # withheld: only `nsbox changes` touches it.
@@ -44,7 +45,7 @@ class ChangeSet:
     folder: str
     id: str
     workspace: str
-    workspace_inode: int
+    workspace_identity: list[int]
     created: str
     protected: list[str]
     import_folders: list[str]  # those within it that are on the caller's sys.path
@@ -55,6 +56,7 @@ class ChangeSet:
     overlay: bool = True
     since: int = 0  # host entries with a later ctime were changed during the run
     copied: int = 0  # entries of the copy with a later ctime were changed by the command
+    git_index: str | None = None  # its digest at the start, if the command touched it
     phase: Phase = "running"
     reason: str | None = None
     steps: list[Step] | None = None
@@ -76,7 +78,12 @@ class ChangeSet:
     def save(self) -> None:
         record = self.as_data()
         del record["folder"]  # so that the state folder can be moved
+        marker = os.path.join(self.folder, "withheld")
+        with suppress(FileNotFoundError):
+            os.unlink(marker)
         state.save(os.path.join(self.folder, "record.json"), record)
+        if self.phase == "withheld":
+            state.write(marker, b"")
 
     def drop(self) -> None:
         # The record goes first: a folder without one is rubbish, however much of it is left.
@@ -85,14 +92,9 @@ class ChangeSet:
         remove_tree(self.folder)
 
 
-def prefix(workspace: str) -> str:
-    return hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]
-
-
-def folders(top: str, workspace: str | None = None) -> list[str]:
-    start = "" if workspace is None else prefix(workspace)
-    names = os.listdir(top) if os.path.isdir(top) else []
-    return [os.path.join(top, n) for n in names if n.startswith(start) and _NAME.fullmatch(n)]
+def folders(top: str, withheld_too: bool) -> list[str]:
+    found = [os.path.join(top, name) for name in os.listdir(top) if _NAME.fullmatch(name)]
+    return [path for path in found if withheld_too or not os.path.exists(f"{path}/withheld")]
 
 
 def id_of(folder: str) -> str:
@@ -106,3 +108,5 @@ def load(folder: str) -> ChangeSet | None:
         )
     except FileNotFoundError:
         return None
+    except (KeyError, TypeError) as error:
+        raise SetupError(f"{folder}/record.json is damaged: {error!r}") from None

@@ -11,12 +11,14 @@ from nsbox import folders, state
 from nsbox.audit.log import now
 from nsbox.errors import PolicyError, SetupError
 from nsbox.linux import kernelfs
+from nsbox.linux.paths import open_regular
 from nsbox.plan import guards
 from nsbox.plan.paths import within
 from nsbox.plan.shares import WORKSPACE
 from nsbox.policy.model import Filesystem
 from nsbox.result import Change
-from nsbox.workspace import apply, pending, store
+from nsbox.workspace import apply, gitindex, pending, store
+from nsbox.workspace.folder import Folder, identity
 from nsbox.workspace.main import perform
 from nsbox.workspace.pending import Pending
 from nsbox.workspace.store import ChangeSet
@@ -37,19 +39,25 @@ class Transaction:
         self, work: Pending, workspace: str, files: Filesystem, sandbox_user: tuple[int, int] | None
     ) -> None:
         self._work, self._workspace, mode = work, workspace, files.workspace_mode
-        self._protected = [_relative(pattern, workspace) for pattern in files.protected]
+        named = [_relative(pattern, workspace) for pattern in files.protected]
+        targets = (os.path.realpath(os.path.join(workspace, pattern)) for pattern in named)
+        linked = [
+            path[len(workspace) + 1 :] for path in targets if path.startswith(f"{workspace}/")
+        ]
+        self._protected = list(dict.fromkeys(named + linked))
+        self._index: int | None = None  # git replaces that file, so this keeps it as it was
         self._discard, self._sandbox_user = mode == "discard", sandbox_user
         self._changes: ChangeSet | None = None
         self.overlay = mode != "copy" and _overlay_can_work(workspace, work.top, bool(sandbox_user))
 
     def begin(self, run_id: str) -> Stage:
         work, top = self._work, os.stat(self._workspace)
-        folder = os.path.join(work.top, f"{store.prefix(self._workspace)}-{run_id}")
+        folder = os.path.join(work.top, run_id)
         work.mine = run_id
         work.locks.own(run_id)
         work.locks.mount(self._workspace)  # for a copy too, which must not see half of an apply
         changes = self._changes = ChangeSet(
-            *(folder, run_id, self._workspace, top.st_ino, now(), self._protected),
+            *(folder, run_id, self._workspace, identity(self._workspace), now(), self._protected),
             import_folders=guards.import_folders_in(self._workspace),
             discard=self._discard,
             token=os.urandom(8).hex(),
@@ -61,6 +69,8 @@ class Transaction:
         empty = [
             os.path.relpath(path, self._workspace) for path in own if within(path, self._workspace)
         ]
+        with suppress(OSError), Folder(self._workspace) as host:
+            self._index = open_regular(host.fd, gitindex.PATH.encode())
         try:
             state.make_private(folder)
             baseline = perform("prepare", changes, work.locks.fd, empty)
@@ -83,12 +93,35 @@ class Transaction:
     def abort(self, started: bool) -> None:
         """If the command has run, its changes stay for the next call to find."""
         self._work.locks.unmount(self._workspace)
+        self._close_index()
         if self._changes and (not started or self._discard):
             self._changes.drop()
 
+    def _close_index(self) -> None:
+        if self._index is not None:
+            os.close(self._index)
+            self._index = None
+
     def settle(self, violation: bool) -> Settled:
-        work, changes = self._work, self._changes
+        changes = self._changes
         assert changes
+        try:
+            settled = self._settle(changes, violation)
+        except KeyboardInterrupt as interrupt:
+            fate = "the next run there applies" if changes.phase == "applying" else "nsbox has kept"
+            interrupt.add_note(note := f"{fate} the remaining changes; {pending.advice(changes)}")
+            self._work.say(f"interrupted: {note}")
+            raise
+        # This may have been the overlay that others were waiting for.
+        return settled._replace(warnings=(*settled.warnings, *self._work.catch_up(self._workspace)))
+
+    def _settle(self, changes: ChangeSet, violation: bool) -> Settled:
+        work = self._work
+        if self._index is not None:
+            with suppress(OSError), Folder(changes.files) as stage:
+                if stage.stat(gitindex.PATH):
+                    changes.git_index = gitindex.digest(self._index)
+        self._close_index()
         readable = work.scan(changes)
         work.locks.unmount(self._workspace)
         steps, notes = changes.steps or [], tuple(changes.notes)
@@ -113,7 +146,7 @@ class Transaction:
             # At most the times of folders, which are not worth a wait or a journal.
             if not steps or work.apply(changes, patience=0):
                 changes.drop()
-            return Settled([], None, (*notes, *work.catch_up(self._workspace)))
+            return Settled([], None, notes)
         changes.phase = "applying"
         changes.save()
         if problem := work.apply(changes, pending.PATIENCE):
