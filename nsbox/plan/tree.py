@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from nsbox.linux.mounts import NODEV, NOSUID, RDONLY
@@ -25,6 +26,7 @@ class Tree:
         self.rootfs = rootfs
         self._base: dict[str, str] = {}  # sandbox path: host path
         self._own: dict[str, list[Op]] = {}  # sandbox path: its operation, and any that follow it
+        self._original: Tree | None = None
         for name in os.listdir(rootfs) if rootfs else ():
             if name not in ("dev", "sys"):
                 self._base[f"/{name}"] = os.path.join(rootfs or "", name)
@@ -32,6 +34,7 @@ class Tree:
     def copy(self) -> Tree:
         twin = Tree(None)
         twin.rootfs, twin._base = self.rootfs, dict(self._base)
+        twin._original = self
         twin._own = {path: list(ops) for path, ops in self._own.items()}
         return twin
 
@@ -100,6 +103,13 @@ class Tree:
         return paths.host_link(shown) if shown else None
 
     def operations(self) -> list[Op]:
+        """A copy that was left as it was, as for most short runs, shares its original's."""
+        original = self._original
+        same = original is not None and (original._own, original._base) == (self._own, self._base)
+        return list((original if original and same else self)._operations)
+
+    @cached_property
+    def _operations(self) -> list[Op]:
         # A file or link of nsbox's gives way to a folder of the user's that is mounted above it.
         entries = {
             path: ops

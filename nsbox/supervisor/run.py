@@ -286,6 +286,8 @@ class Run:
         self._limits.close()
         close_all(self._handover)
         close_all(self._held)
+        if kind == "result":  # the command's tree is gone, so this need not wait for init's exit
+            self._limits.cgroup.remove()
         if self._pidfd is None:
             self._clean_up(_REMOVAL_TRIES)
         else:
