@@ -97,7 +97,6 @@ ExecStart={SYSTEMD} --user""",
 
 BOOT = f"""
 mount -t tmpfs -o mode=755 run /run
-mount -t tmpfs tmp /tmp
 cp -r "$0" /run/units
 cp /etc/passwd /etc/group /run
 for id in {USER} {UNMANAGED}; do
