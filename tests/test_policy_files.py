@@ -263,6 +263,7 @@ def test_what_a_declaration_means():
     assert policy(mode="BLACKLIST", syscalls=["socket"]).syscalls.deny == ("socket",)
     for change, message in [
         ({"allowNetwork": True}, "network.allowNetwork"),
+        ({"maxFileSize": None}, "null is not a limit"),
         ({"maxCPU": -1}, "resources.maxCPU: expected from 1"),
         ({"readWritePaths": ["/srv"]}, "cannot cover a live bind"),
     ]:

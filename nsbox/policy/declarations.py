@@ -71,6 +71,8 @@ class _Reader:
         self._values, self._notes = layer.values, layer.notes
 
     def get(self, kind: values.Kind, *place: str) -> Any:
+        if self._given.get(place, "") is None and "minimum" in kind.schema:
+            raise self._document.error(place, "null is not a limit; leave the key out")
         try:
             return kind.parse(self._given[place], self._base) if place in self._given else None
         except ValueError as error:
