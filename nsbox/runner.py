@@ -131,8 +131,10 @@ class _Run:
         streamed = self._front.streamed()
         last_words = streamed.pop("last", b"")
         if outcome["alert"] and streamed:
-            with suppress(OSError):  # then the supervisor's warning says so
+            try:
                 quarantine.add_evidence(state.path_of("quarantine"), self._id, streamed)
+            except (OSError, SetupError) as error:
+                outcome["warnings"].append(f"cannot quarantine the run's output: {error}")
         more = self._link_violations(settled, outcome) if settled else []
         result = verdict.judge(prepared, outcome, fallback, settled, more, last_words)
         return Finished(result, outcome["alert"], fallback)
@@ -244,6 +246,8 @@ class _Run:
             facts["description"] = f"{path} was not written, as the way to it is now a link"
             facts["hint"] = "look at what replaced its folder in the workspace"
             found.append(Violation(**facts, timestamp=now(), details={"path": path}))
-            with suppress(SetupError):
+            try:
                 head = self._record("POLICY_VIOLATION", {**facts, "path": path}, head)
+            except SetupError as error:
+                outcome["warnings"].append(str(error))
         return found

@@ -187,6 +187,8 @@ class Run:
             "cgroups": len(limits.cgroup.members),
             "trees": len(self._handover) - len(limits.cgroup.members),
         }
+        # Before init has the job, so that a log that cannot be written keeps it from starting.
+        self._witness.record("SANDBOX_ENTERED", limits=limits.in_force())
         fds = pipes + self._handover
         with suppress(ConnectionError):  # it has failed already, and its report says why
             self._init.send(job, fds[:MAX_FDS])
@@ -194,8 +196,6 @@ class Run:
                 self._init.send(None, fds[first : first + MAX_FDS])
         close_all(pipes)
         close_all(self._handover)
-        # Before the exec, since the command's first violation can arrive ahead of "started".
-        self._witness.record("SANDBOX_ENTERED", limits=limits.in_force())
 
     def _on_started(self, began: float, proc: int, *master: int) -> None:
         self._began = began
