@@ -8,10 +8,10 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from nsbox import client, folders, plan, state, verdict
+from nsbox import approvals, client, folders, plan, state, verdict
 from nsbox.audit import preview, quarantine
 from nsbox.audit.log import Chain, Record, now
-from nsbox.errors import ApprovalError, OverlayError, PolicyError, QuarantineError, SetupError
+from nsbox.errors import OverlayError, PolicyError, QuarantineError, SetupError
 from nsbox.plan import shares
 from nsbox.policy import describe, values
 from nsbox.policy.layers import Effective
@@ -22,8 +22,6 @@ from nsbox.text import printable
 if TYPE_CHECKING:
     from nsbox import wire
     from nsbox.workspace.transaction import Settled, Transaction
-
-APPROVALS = values.choice("no-isolation")
 
 
 class Front:
@@ -44,6 +42,10 @@ class Front:
     def streamed(self) -> dict[str, bytes]:
         """The start of each relayed stream, by name, and under "last" the end of stderr."""
         return {}
+
+    def ask(self, question: str) -> bool | None:
+        """The answer of the person at the terminal, or None if there is none."""
+        return None
 
     def say(self, message: str) -> None:
         """Tell the user something at once. It is in the result too, if it still matters then."""
@@ -90,7 +92,7 @@ class _Run:
         self._policy = request.effective.policy
         self._log = audit_log(self._policy)
         self._id = os.urandom(8).hex()
-        self._approved: list[str] = []
+        self._approved: list[dict[str, Any]] = []
 
     def execute(self) -> Finished:
         self._check_tool()
@@ -109,6 +111,8 @@ class _Run:
                 prepared = plan.prepare(
                     self._request.argv, self._request.effective, self._request.protected
                 )
+            if prepared.hold:
+                stack.enter_context(prepared.hold)
             prepared.warnings[:0] = news
             for warning in prepared.warnings:
                 self._front.say(warning)
@@ -181,6 +185,7 @@ class _Run:
                 **preview.describe(request.argv, prepared.secrets),
                 "tool": request.tool,
                 "level": policy.level,
+                "image": prepared.enforced["image"],
                 "workspace": prepared.workspace,
                 "user": os.geteuid(),
                 "caller": os.getpid(),
@@ -209,26 +214,13 @@ class _Run:
             )
 
     def _check_approval(self) -> None:
-        approve, what = self._request.approve, "no-isolation"
-        try:
-            given = (
-                () if callable(approve) else values.listing(APPROVALS.parse, "").parse(approve, "")
-            )
-        except ValueError as error:
-            raise PolicyError(f"approve: {error}") from None
-        if self._policy.level != 0:
-            return
-        if not self._request.effective.allow_level_0:
-            problem = (
-                f"the administrator's `allow_level_0 = true` in {folders.SYSTEM_CONFIG}/config.toml"
-            )
-        elif not (approve(what) if callable(approve) else what in given):
-            problem = f"--approve {what}"
-        else:
-            self._approved.append(what)
-            return
-        self._record("APPROVAL", {"what": what, "granted": False, "tool": self._request.tool})
-        raise ApprovalError(f"level 0 has no isolation, so it needs {problem}")
+        request = self._request
+        self._approved = approvals.check(
+            request.effective,
+            request.approve,
+            self._front.ask,
+            lambda details: self._record("APPROVAL", {**details, "tool": request.tool}),
+        )
 
     @contextmanager
     def _auditing_planted_links(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ import signal
 from typing import TYPE_CHECKING, Any
 
 from nsbox import endings, text
+from nsbox.plan import network
 from nsbox.policy.model import SETTINGS
 from nsbox.result import Result, Usage, Violation
 
@@ -93,6 +94,9 @@ def judge(
         stderr += f"nsbox: {reason}\n".encode()
     warnings = [*prepared.warnings, *filter(None, [fallback])]
     warnings += _warnings(prepared, outcome, (streamed or stderr[-4096:]) if code else b"")
+    if code:
+        argv = prepared.plan["command"]["argv"]
+        warnings += network.hints(argv, prepared.enforced, streamed or stderr[-4096:])
     warnings += settled.warnings if settled else ()
     apply_error = text.printable(settled.error) if settled and settled.error else None
     code = code or (endings.NOT_ALL_APPLIED if apply_error else 0)
@@ -110,7 +114,7 @@ def judge(
         stderr=stderr,
         truncated="max_output" in outcome["hit"],
         usage=Usage(**figures),
-        enforced={**prepared.enforced, "limits": limits},
+        enforced={**prepared.enforced, **outcome["network"], "limits": limits},
         violations=[*(Violation(**each) for each in outcome["violations"]), *more_violations],
         changes=settled.changes if settled else [],
         apply_error=apply_error,

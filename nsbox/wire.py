@@ -86,7 +86,7 @@ class Witness(TypedDict):
     tell_caller: bool
     about: dict[str, Any]  # the details of SANDBOX_CREATED
     secrets: list[str]  # the values of variables, which no record may hold
-    approved: list[str]
+    approved: list[dict[str, Any]]
     policy: dict[str, Any]
 
 
@@ -95,6 +95,7 @@ class Plan(TypedDict):
 
     id: str
     namespaces: list[str]  # none at level 0
+    network: Any  # see plan.network
     uid: int
     gid: int
     hostname: str
@@ -118,6 +119,8 @@ class Job(TypedDict):
     """What the supervisor asks of init. The descriptors follow in the order of these counts."""
 
     isolated: bool
+    own_network: bool
+    network: Any
     uid: int
     gid: int
     hostname: str
@@ -152,3 +155,4 @@ class Outcome(TypedDict):
     alert: str | None
     warnings: list[str]
     chain_head: str
+    network: dict[str, Any]

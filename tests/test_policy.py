@@ -187,8 +187,8 @@ def test_every_setting_is_a_flag_a_key_and_in_the_schema():
     properties, keys = describe.schema()["properties"], tomllib.loads(shown)
     for setting in SETTINGS.values():
         assert setting.flag in flags
-        if setting.section == "audit":  # not for policy files
-            assert f"# audit.{setting.key} " in shown
+        if setting.section in ("audit", "images"):  # not for policy files
+            assert f"# {setting.path} " in shown
             continue
         assert setting.key in (
             properties[setting.section]["properties"] if setting.section else properties

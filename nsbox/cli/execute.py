@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from nsbox import plan, runner
+from nsbox import approvals, plan, runner
 from nsbox.cli import options
 from nsbox.cli.messages import say
 from nsbox.cli.result_file import ResultFile
@@ -25,7 +25,7 @@ from nsbox.result import Result
 @click.option("--result", "result_path", metavar="FILE", help="Write the Result there as JSON.")
 @click.option("-v", "--verbose", is_flag=True, help="Print the limits, the usage and the outcome.")
 @click.option("--tool", metavar="NAME", help="Name what is run, so that an escape attempt bars it.")
-@click.option("--approve", multiple=True, metavar="WHAT", help="no-isolation, for level 0.")
+@click.option("--approve", multiple=True, metavar="WHAT", help=approvals.HELP)
 @click.argument("words", nargs=-1, metavar="[--] COMMAND [ARG...]", type=click.UNPROCESSED)
 def command(
     words: tuple[str, ...],

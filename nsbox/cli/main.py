@@ -14,7 +14,8 @@ from nsbox.cli.messages import REFUSED, say
 from nsbox.errors import Error
 
 _COMMANDS = {"exec": "execute"} | {  # name: module, imported on use
-    name: name for name in ("policy", "doctor", "changes", "quarantine", "audit", "metrics")
+    name: name
+    for name in ("policy", "doctor", "changes", "quarantine", "audit", "metrics", "image")
 }
 
 

@@ -15,6 +15,14 @@ def say(message: str) -> None:
         os.write(2, f"nsbox: {printable(message)}\n".encode())
 
 
+def ask(question: str) -> bool | None:
+    """The answer of the person at the terminal, or None if there is none."""
+    if not (os.isatty(0) and os.isatty(2)):
+        return None
+    os.write(2, f"nsbox: {printable(question)} [y/N] ".encode())
+    return os.read(0, 1024).strip().lower() in (b"y", b"yes")
+
+
 def show(line: str = "") -> None:
     """A line of a report, on stdout."""
     print("\t".join(map(printable, line.split("\t"))), flush=True)

@@ -48,11 +48,9 @@ def show_effective(name: str | None, as_json: bool, **flags: Any) -> None:
     flags["policy"] += () if name is None else (name,)
     effective = layers.resolve(options.given(flags), flags=True)
     document, origins = describe.as_document(effective), describe.origins(effective)
-    audit = describe.audit_settings(effective)
+    host_wide = describe.host_wide(effective)
     if as_json:
-        show_json(
-            {"policy": document, "audit": audit, "origins": origins, "notes": effective.notes}
-        )
+        show_json({"policy": document, **host_wide, "origins": origins, "notes": effective.notes})
         return
     show(f"version = {document['version']}")
     show(f"level = {document['level']}  # {origins['level']}")
@@ -64,9 +62,10 @@ def show_effective(name: str | None, as_json: bool, **flags: Any) -> None:
                 line = f"# {key} is not set" if value is None else f"{key} = {_toml(value)}"
                 show(f"{line:40}  # {origins[f'{section}.{key}']}")
     show()
-    for key, value in audit.items():  # as comments, since a policy cannot set them
-        line = f"# audit.{key} " + ("is not set" if value is None else f"= {_toml(value)}")
-        show(f"{line:40}  # {origins[f'audit.{key}']}")
+    for section, table in host_wide.items():  # as comments, since a policy cannot set them
+        for key, value in table.items():
+            line = f"# {section}.{key} " + ("is not set" if value is None else f"= {_toml(value)}")
+            show(f"{line:40}  # {origins[f'{section}.{key}']}")
     for note in effective.notes:
         say(note)
 

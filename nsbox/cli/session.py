@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from nsbox.cli import relay
-from nsbox.cli.messages import say
+from nsbox.cli.messages import ask, say
 from nsbox.cli.terminal import Terminal
 from nsbox.client import Connection
 from nsbox.runner import Front
@@ -62,6 +62,9 @@ class Session(Front):
         if (message := printable(message)) not in self._said:
             self._said.add(message)
             say(message)
+
+    def ask(self, question: str) -> bool | None:
+        return ask(question)
 
     def pass_on_interrupt(self) -> None:
         """A shell leaves its loop at Ctrl-C only if it gets the signal and its child dies of it."""

@@ -15,7 +15,7 @@ import termios
 import time
 
 from nsbox.channel import Channel, close_all
-from nsbox.launcher import command, executables, lookup, root
+from nsbox.launcher import command, executables, lookup, network, root
 from nsbox.launcher.quota import Quota
 from nsbox.launcher.signals import signal
 from nsbox.launcher.steps import StepError, step
@@ -25,8 +25,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from nsbox.wire import Job
 
-_SIOCSIFFLAGS = 0x8914
-_LOOPBACK_UP = b"lo".ljust(16, b"\0") + b"\x01".ljust(24, b"\0")
 _TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
 _ALL_CHILDREN = 0x40000000  # __WALL: also those cloned with another exit signal
 _CLOCK_REALTIME_COARSE = 5
@@ -56,6 +54,13 @@ def _run(control: Channel) -> None:
         raise StepError("create the namespaces", "", 0, "they do not match the plan")
     process.set_undumpable()
     place = _isolate(job, trees) if job["isolated"] else _stay_on_the_host()
+    if job["own_network"]:
+        network.bring_up_loopback()
+    if job["network"]:
+        facts, fds = network.prepare(job["network"])
+        control.report("network", *facts, fds=fds)
+        close_all(fds)
+        control.receive()
     with step("enter the working directory", job["command"]["cwd"]):
         os.chdir(job["command"]["cwd"])
     os.setsid()
@@ -105,10 +110,6 @@ def _is_full(tmpfs: int) -> bool:
 def _prepare_namespaces() -> None:
     with step("make the mounts private"):
         mounts.make_all_private()
-    with step("bring up the loopback interface"):
-        probe = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
-        fcntl.ioctl(probe, _SIOCSIFFLAGS, _LOOPBACK_UP)
-        probe.close()
     with step("empty the capability bounding set"):
         process.empty_bounding_set()
         process.set_no_new_privs()

@@ -7,12 +7,14 @@ import os
 import resource
 import stat
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+
+import msgspec
 
 from nsbox.errors import PolicyError, SetupError
 from nsbox.linux import calls, kernelfs
 from nsbox.linux.process import NAMESPACES
-from nsbox.plan import environment, guards, python, system
+from nsbox.plan import environment, guards, network, python, system
 from nsbox.plan.shares import Shares
 from nsbox.policy import values
 from nsbox.policy.layers import Effective
@@ -34,6 +36,7 @@ class Prepared(NamedTuple):
     warnings: list[str]
     workspace: str | None
     secrets: list[str]  # the values of variables, which no log may hold
+    hold: BinaryIO | None = None  # on the image, to be closed when the sandbox is gone
 
 
 def arguments(command: object) -> list[bytes]:
@@ -63,17 +66,26 @@ def prepare(argv: list[bytes], effective: Effective, protected: Sequence[str] = 
 def _prepare(argv: list[bytes], effective: Effective, protected: Sequence[str]) -> Prepared:
     policy = effective.policy
     process, files, level = policy.process, policy.filesystem, policy.level
-    shares = Shares(files, level)
+    image = None
+    if files.image or policy.images.require_signed:
+        from nsbox.plan.image import choose
+
+        image = choose(effective)
+    shares = Shares(msgspec.structs.replace(files, rootfs=image.rootfs) if image else files, level)
+    access = network.Access(effective)
     threads = _threads(policy)
     given = environment.passed(policy) | process.env
-    env = environment.base(policy, threads) | given
+    env = environment.base(policy, threads) | (image.env if image else {}) | access.env | given
     start = (
         shares.workspace_dest if shares.workspace else environment.HOME if level else os.getcwd()
     )
+    if image and image.cwd and not shares.workspace:
+        start = image.cwd
     rules = [(r.action, r.type, r.severity, r.threshold) for r in policy.response.rules]
     plan: Plan = {
         "id": "",
-        "namespaces": list(NAMESPACES) if level else [],
+        "namespaces": [n for n in NAMESPACES if level and (n != "network" or access.own_namespace)],
+        "network": access.spec,
         "uid": process.uid,
         "gid": process.gid,
         "hostname": process.hostname,
@@ -98,7 +110,7 @@ def _prepare(argv: list[bytes], effective: Effective, protected: Sequence[str]) 
         },
     }
     if level:
-        _add_root(plan, policy, shares, threads, env, [*protected, *effective.files])
+        _add_root(plan, policy, shares, access, threads, env, [*protected, *effective.files])
         _add_filter(plan, policy, shares)
     plan["command"]["env"] = [os.fsencode(f"{name}={value}") for name, value in env.items()]
 
@@ -109,15 +121,19 @@ def _prepare(argv: list[bytes], effective: Effective, protected: Sequence[str]) 
     enforced["executables"] = process.executables and list(map(printable, process.executables))
     enforced["workspace"] = files.workspace_mode if shares.workspace else None
     enforced |= {} if level else {"seccomp": None}
-    warnings = [*shares.warnings, *(_core_warning() if level else [])]
+    enforced |= {"image": image.label if image else None, **access.enforced}
+    warnings = [*shares.warnings, *access.warnings, *(_core_warning() if level else [])]
     workspace = printable(shares.workspace.real) if shares.workspace else None
-    return Prepared(plan, enforced, warnings, workspace, list(given.values()))
+    return Prepared(
+        plan, enforced, warnings, workspace, list(given.values()), image.hold if image else None
+    )
 
 
 def _add_root(
     plan: Plan,
     policy: Policy,
     shares: Shares,
+    access: network.Access,
     threads: int | None,
     env: dict[str, str],
     protected: list[str],
@@ -137,6 +153,7 @@ def _add_root(
     identity = process.uid, process.gid, process.hostname
     furniture = system.Furniture(scratch, files.max_inodes, threads, *identity, policy.level == 1)
     tree = system.new_tree(shares.rootfs, furniture)
+    access.furnish(tree, shares)
     shares.place_workspace(tree)
     if files.python:
         python.expose(files.python, tree, shares, env)

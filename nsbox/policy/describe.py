@@ -4,7 +4,7 @@ from typing import Any
 
 from nsbox.policy import files
 from nsbox.policy.layers import Effective
-from nsbox.policy.model import CEILINGS, SECTIONS, SETTINGS
+from nsbox.policy.model import CEILINGS, HOST_WIDE, SECTIONS, SETTINGS
 
 
 def as_document(effective: Effective) -> dict[str, Any]:
@@ -12,7 +12,7 @@ def as_document(effective: Effective) -> dict[str, Any]:
     policy = effective.policy
     document: dict[str, Any] = {"version": files.VERSION}
     for setting in SETTINGS.values():
-        if setting.section != "audit" and (policy.level or setting.level_0):
+        if setting.section not in HOST_WIDE and (policy.level or setting.level_0):
             table = document.setdefault(setting.section, {}) if setting.section else document
             table[setting.key] = setting.kind.spell(setting.value_in(policy))
     if policy.filesystem.has_live_bind and "max_total_size" not in effective.asked:
@@ -21,9 +21,13 @@ def as_document(effective: Effective) -> dict[str, Any]:
     return document | {"ceilings": {k: SETTINGS[k].kind.spell(ceilings[k].value) for k in ceilings}}
 
 
-def audit_settings(effective: Effective) -> dict[str, Any]:
-    settings = (setting for setting in SETTINGS.values() if setting.section == "audit")
-    return {each.key: each.kind.spell(each.value_in(effective.policy)) for each in settings}
+def host_wide(effective: Effective) -> dict[str, dict[str, Any]]:
+    """The sections that `as_document` leaves out."""
+    found: dict[str, dict[str, Any]] = {section: {} for section in HOST_WIDE}
+    for each in SETTINGS.values():
+        if each.section in found:
+            found[each.section][each.key] = each.kind.spell(each.value_in(effective.policy))
+    return found
 
 
 def origins(effective: Effective) -> dict[str, str]:
@@ -53,7 +57,7 @@ def schema() -> dict[str, Any]:
                 "version": {"const": files.VERSION},
                 "extends": {"type": "string", "description": extends},
                 **section(""),
-                **{name: table(section(name)) for name in SECTIONS if name != "audit"},
+                **{name: table(section(name)) for name in SECTIONS if name not in HOST_WIDE},
                 "ceilings": table({key: SETTINGS[key].kind.schema for key in CEILINGS}),
             }
         ),

@@ -10,7 +10,7 @@ from nsbox import folders
 from nsbox.errors import PolicyError
 from nsbox.policy import values
 from nsbox.policy.documents import Document, Place, load
-from nsbox.policy.model import CEILINGS, SECTIONS, SETTINGS, Setting
+from nsbox.policy.model import CEILINGS, HOST_WIDE, SECTIONS, SETTINGS, Setting
 
 VERSION = 1
 PROFILES = "default", "strict", "agent", "build", "judge"
@@ -117,8 +117,8 @@ def _read(document: Document, layer: Layer, system: bool) -> None:
     top = _table(document, (), document.data, _TOP)
     if layer.file and not top and not layer.is_configuration and not document.is_json:
         raise document.error((), "the file is empty")
-    if "audit" in top and not layer.is_configuration:  # the log is shared by all runs
-        raise document.error(("audit",), "only the configuration or a flag can set this")
+    for section in () if layer.is_configuration else filter(top.__contains__, HOST_WIDE):
+        raise document.error((section,), "only the configuration or a flag can set this")
     if "allow_level_0" in top:
         if not system:
             where = f"{folders.SYSTEM_CONFIG}/config.toml"

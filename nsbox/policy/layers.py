@@ -92,6 +92,7 @@ class _Merger:
         self.ranks: dict[str, int] = {}
         self.ceilings: dict[str, Ceiling] = {}  # the lowest of each
         self._declared: list[tuple[str, Ceiling]] = []
+        self._configured: set[str] = set()  # the keywords that the configuration set last
 
     def add(self, layer: Layer, rank: int) -> None:
         given = dict(layer.values)
@@ -99,6 +100,19 @@ class _Merger:
             given.setdefault("seccomp", "none")  # "a whitelist of these" means just these
         if given.get("env_mode", "explicit") != "explicit":
             self.values["pass_env"] = ()  # an earlier source's
+        for root, other in ("image", "rootfs"), ("rootfs", "image"):
+            if given.get(root) and other not in given:  # it replaces an earlier source's root
+                self.values[other] = None
+        if given.get("level", 2) != 2 and "image" in self._configured:
+            self.values["image"] = None  # the default image is for level 2
+            del self.ranks["image"], self.origins["image"]
+            self._configured.remove("image")
+        if layer.is_configuration:
+            self._configured |= given.keys()
+        else:
+            self._configured -= given.keys()
+        if self.values["require_signed"]:
+            self._keep_trust(given, layer.origin)
         for keyword, value in given.items():
             earlier, origin = self.values[keyword], layer.origin
             if keyword == "tmpfs":
@@ -123,6 +137,15 @@ class _Merger:
                         both = f"{earlier.origin} and {layer.origin}"
                         raise PolicyError(f"the cpuset ceilings of {both} have no CPU in common")
                 self.ceilings[keyword] = Ceiling(value, layer.origin, rank)
+
+    def _keep_trust(self, given: dict[str, Any], origin: str) -> None:
+        """Once a source requires signed images, no later one can lift that or add a signer."""
+        for keyword in "require_signed", "allowed_signers":
+            if (
+                self.values[keyword]
+                and given.get(keyword, self.values[keyword]) != self.values[keyword]
+            ):
+                raise PolicyError(f"{self._cite(keyword)} cannot be changed ({origin})")
 
     def imply(self, interactive: bool) -> None:
         """The defaults that depend on other settings."""
@@ -171,8 +194,11 @@ class _Merger:
                     self._conflict(keyword, "level", "level 0 has no isolation to enforce it with")
             if not values["audit"]:
                 self._conflict("audit", "level", "level 0 is always audited")
-        if values["level"] == 1 and values["rootfs"]:
-            self._conflict("rootfs", "level", "level 1 keeps the host's own paths")
+        for root in "rootfs", "image":
+            if values["level"] == 1 and values[root]:
+                self._conflict(root, "level", "level 1 keeps the host's own paths")
+        if values["rootfs"] and values["image"]:
+            self._conflict("image", "rootfs", "a sandbox has one root")
         if values["pass_env"] and values["env_mode"] != "explicit":
             self._conflict("pass_env", "env_mode", "only the mode explicit uses the list")
         if values["syscall_mode"] == "blacklist":

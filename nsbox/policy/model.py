@@ -67,6 +67,10 @@ class Filesystem(_Section, frozen=True):
         str | None,
         About(values.INTERPRETER, "A Python to show, with its virtualenv, and put first on PATH."),
     ] = None
+    image: Annotated[
+        str | None,
+        About(values.IMAGE, "An image to use as the root, in place of the host's /usr."),
+    ] = None
     rootfs: Annotated[
         str | None,
         About(values.FOLDER, "A folder to use as the root, in place of the host's /usr."),
@@ -277,6 +281,17 @@ class Audit(_Section, frozen=True):
     ] = None
 
 
+class Images(_Section, frozen=True):
+    require_signed: Annotated[
+        bool,
+        About(values.BOOLEAN, "Refuse an image that no allowed signer has signed."),
+    ] = False
+    allowed_signers: Annotated[
+        str | None,
+        About(values.FILE, "An allowed-signers file, as ssh-keygen reads it."),
+    ] = None
+
+
 class Policy(_Section, frozen=True, kw_only=True):
     """Constructors do not validate: only `layers.resolve` makes one."""
 
@@ -294,6 +309,7 @@ class Policy(_Section, frozen=True, kw_only=True):
     syscalls: Syscalls = Syscalls()
     response: Response = Response()
     audit: Audit = Audit()
+    images: Images = Images()
 
 
 class Setting(NamedTuple):
@@ -330,7 +346,7 @@ def _settings() -> dict[str, Setting]:
                 about: About = get_args(annotation)[1]
                 keyword = about.keyword or key
                 flags = about.flags or (text.flag(keyword),)
-                level_0 = about.level_0 or struct in (Resources, Audit)
+                level_0 = about.level_0 or struct in (Resources, Audit, Images)
                 default = getattr(defaults, key)
                 found[keyword] = Setting(
                     section, key, keyword, flags, about.kind, about.help, default, level_0
@@ -339,6 +355,7 @@ def _settings() -> dict[str, Setting]:
 
 
 SETTINGS = _settings()
+HOST_WIDE = "audit", "images"  # sections that all runs share, so that no policy may set them
 CEILINGS = [
     s.key for s in SETTINGS.values() if s.section == "resources" and s.key != "cgroup_parent"
 ]

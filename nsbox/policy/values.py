@@ -160,6 +160,10 @@ def _interpreter(value: Any, base: str) -> str:
     return host_path(value, base) if "/" in _name(value) else _name(value)
 
 
+def _image(value: Any, base: str) -> str | None:
+    return None if string(value).strip().lower() == "none" else _name(value).strip()
+
+
 def optional(parse: Parser, metavar: str) -> Kind:
     schema = {"type": ["string", "null"]}
     return Kind(lambda value, base: None if value is None else parse(value, base), metavar, schema)
@@ -395,6 +399,8 @@ _TMPFS_SCHEMA = {
 
 BOOLEAN = Kind(boolean, "", {"type": "boolean"})
 FOLDER = optional(host_path, "DIR")
+FILE = optional(host_path, "FILE")
+IMAGE = optional(_image, "NAME")
 SOCKET = optional(host_path, "SOCKET")
 INTERPRETER = optional(_interpreter, "INTERPRETER")
 SANDBOX_FOLDER = optional(_name, "DIR")

@@ -11,6 +11,7 @@ from nsbox.cgroups.group import sweep
 from nsbox.channel import Channel
 from nsbox.errors import SetupError
 from nsbox.helper import Helper
+from nsbox.supervisor.gateway import Gateways
 from nsbox.supervisor.identity import Identity
 
 
@@ -18,6 +19,7 @@ class Host:
     def __init__(self, cgroup_parent: str | None) -> None:
         self.identity = Identity()
         self._cgroup_parent = cgroup_parent
+        self.gateways = Gateways()
         self._start_launcher()
 
     def clone(self, flags: int, uid: int, gid: int, init_end: Channel) -> None:

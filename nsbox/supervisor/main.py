@@ -98,5 +98,6 @@ def main(fd: int) -> None:
         caller.send(("ready", host.facts()))
         supervisor.serve()
     finally:
+        host.gateways.close()
         host.close()
     os._exit(0)  # the caller is waiting, and nothing is left to finalize

@@ -20,6 +20,7 @@ from nsbox.errors import OverlayError, SetupError
 from nsbox.launcher.steps import OVERLAY_STEP
 from nsbox.linux.process import NAMESPACES
 from nsbox.supervisor import remedies
+from nsbox.supervisor.gateway import Link
 from nsbox.supervisor.host import Host
 from nsbox.supervisor.limits import Limits
 from nsbox.supervisor.loop import Loop, Scope
@@ -62,6 +63,7 @@ class Run:
         self._streams = Streams(self._scope, plan["limits"]["max_output"])
         self._violations = Violations(plan["response"], self._scope, self._witness, self._on_escape)
         self._init: Channel | None = None
+        self._link: Link | None = None
         self._pidfd: int | None = None
         self._handover: list[int] = []  # for init: cgroup entries, then mount trees
         self._held: list[int] = []
@@ -125,6 +127,8 @@ class Run:
 
         # The launcher is cloning meanwhile.
         self._witness.created()
+        if plan["network"]:
+            self._link = Link(self._host.gateways, plan["network"], self._scope, self._violations)
         self._limits.apply(self._isolated)
         if self._stdio["streams"][1] != "buffer":
             self._limits.enforced["max_output"] = None, None  # streamed output has no limit
@@ -144,6 +148,8 @@ class Run:
         if kind == "cloned":
             (self._pidfd,) = fds
             self._send_job()
+        elif kind == "network" and self._link:
+            self._link.start(fields, fds, lambda: self._tell_init(0, ""))
         elif kind == "listener":
             self._violations.listen(*fds)
         elif kind == "started":
@@ -168,6 +174,8 @@ class Run:
         plan, limits, pipes = self._plan, self._limits, self._streams.command_ends
         job: wire.Job = {
             "isolated": self._isolated,
+            "own_network": "network" in plan["namespaces"],
+            "network": plan["network"],
             "uid": plan["uid"],
             "gid": plan["gid"],
             "hostname": plan["hostname"],
@@ -241,6 +249,8 @@ class Run:
     ) -> None:
         limits, streams, violations = self._limits, self._streams, self._violations
         streams.drain()
+        if self._link:
+            self._link.drain()
         hit = {"pids": limits.refused_forks(), "max_output": streams.truncated}
         outcome: wire.Outcome = {
             "wait_status": wait_status,
@@ -258,6 +268,7 @@ class Run:
             "alert": self._witness.alert,
             "warnings": self._witness.warnings,
             "chain_head": "",
+            "network": self._link.enforced if self._link else {},
         }
         self._settle("result", outcome)
 
@@ -296,6 +307,10 @@ class Run:
     def _clean_up(self, tries: int) -> None:
         self._scope.close()
         self._violations.close()
+        if link := self._link:
+            self._link = None
+            link.close(lambda: self._clean_up(tries))
+            return
         if not self._limits.cgroup.remove() and tries:
             self._scope.after("remove", _REMOVAL_RETRY, lambda: self._clean_up(tries - 1))
             return

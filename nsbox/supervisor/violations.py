@@ -53,6 +53,29 @@ class Violations:
             os.close(self._listener)
             self._listener = None
 
+    def record(self, event: str, **details: Any) -> None:
+        self._witness.record(event, **details)
+
+    def warn(self, message: str) -> None:
+        self._witness.warnings.append(message)
+
+    def violation(
+        self, severity: str, description: str, hint: str, details: dict[str, Any]
+    ) -> None:
+        """One that the gateway found."""
+        self.counts["gateway", "NETWORK", severity] += 1
+        counted = self._tally.add("NETWORK", severity)
+        fatal = counted is not None and counted[0] == counted[1]
+        if fatal or self._listed_by_severity[severity] < _LISTED_OF_A_SEVERITY:
+            facts = {"type": "NETWORK", "severity": severity, "description": description}
+            facts["hint"] = hint
+            self._listed_by_severity[severity] += 1
+            self.listed.append({**facts, "timestamp": now(), "details": details})
+            if counted:
+                self.record("POLICY_VIOLATION", **facts, count=counted[0], threshold=counted[1])
+        if fatal and counted:
+            self._escape(self.listed[-1], counted[0])
+
     def _on_call(self, listener: int) -> None:
         """One call for each turn of the loop, so that a flood delays no deadline."""
         try:

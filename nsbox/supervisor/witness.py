@@ -54,8 +54,8 @@ class Witness:
     def created(self) -> None:
         self._marker = os.memfd_create(f"nsbox-{self._plan['id']}")  # for `audit verify`
         self.record("SANDBOX_CREATED", **self._spec["about"], supervisor=os.getpid())
-        for what in self._spec["approved"]:
-            self.record("APPROVAL", what=what, granted=True)
+        for details in self._spec["approved"]:
+            self.record("APPROVAL", **details)
 
     def signal(self, number: int, source: str) -> None:
         self._signals += source == "forwarded"
