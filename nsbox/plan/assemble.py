@@ -75,7 +75,8 @@ def _prepare(argv: list[bytes], effective: Effective, protected: Sequence[str]) 
     access = network.Access(effective)
     threads = _threads(policy)
     given = environment.passed(policy) | process.env
-    env = environment.base(policy, threads) | (image.env if image else {}) | access.env | given
+    env = environment.base(policy, threads) | (image.env if image else {}) | given
+    env |= access.env | process.env  # an inherited proxy variable would point out of reach
     start = (
         shares.workspace_dest if shares.workspace else environment.HOME if level else os.getcwd()
     )
@@ -110,7 +111,8 @@ def _prepare(argv: list[bytes], effective: Effective, protected: Sequence[str]) 
         },
     }
     if level:
-        _add_root(plan, policy, shares, access, threads, env, [*protected, *effective.files])
+        trusted = [*protected, *effective.files, *filter(None, [policy.images.allowed_signers])]
+        _add_root(plan, policy, shares, access, threads, env, trusted)
         _add_filter(plan, policy, shares)
     plan["command"]["env"] = [os.fsencode(f"{name}={value}") for name, value in env.items()]
 

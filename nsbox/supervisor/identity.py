@@ -7,7 +7,7 @@ import os
 import pwd
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from nsbox.channel import Channel
@@ -81,6 +81,9 @@ class Identity:
                 raise SetupError(f"cannot open {os.fsdecode(source)}: {error.strerror}") from error
             if opener == "map":
                 self._map_owner(trees[-1], os.fsdecode(source), bool(flags & mounts.RDONLY))
+            elif opener == "own":
+                with suppress(SetupError):
+                    self._map_owner(trees[-1], os.fsdecode(source), True)
 
     def _map_owner(self, tree: int, source: str, read_only: bool) -> None:
         info = os.fstat(tree)
