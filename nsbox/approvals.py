@@ -11,8 +11,9 @@ from nsbox.policy import values
 from nsbox.policy.layers import Effective
 
 Approve = Collection[str] | Callable[[str], object]
-APPROVALS = values.choice("no-isolation")
-HELP = "no-isolation, for level 0."
+APPROVALS = values.choice("network", "host-network", "no-isolation")
+HELP = "network, for a policy's access; host-network, for that mode; no-isolation, for level 0."
+_LIST = values.listing(APPROVALS.parse, "")
 
 
 def check(
@@ -25,20 +26,44 @@ def check(
 
     `ask` puts a question to the person at the terminal, and gives None if there is none.
     """
-    what = "no-isolation"
     try:
-        given = () if callable(approve) else values.listing(APPROVALS.parse, "").parse(approve, "")
+        listed = list(approve) if isinstance(approve, set | frozenset) else approve
+        given = () if callable(approve) else _LIST.parse(listed, "")
     except ValueError as error:
         raise PolicyError(f"approve: {error}") from None
-    if effective.policy.level != 0:
+    details: dict[str, Any] = {}
+    if effective.policy.level == 0:
+        what, why = "no-isolation", "level 0 has no isolation"
+    elif effective.policy.network.mode == "host":
+        what, why = "host-network", "the host's network has no allowlist and nothing private"
+    elif effective.unapproved:
+        what, details = "network", {"access": list(effective.unapproved)}
+        why = f"the policy asks for network access ({' '.join(effective.unapproved)})"
+    else:
         return []
-    if not effective.allow_level_0:
-        problem = (
+    needed = f"--approve {what}"
+    if what == "no-isolation" and not effective.allow_level_0:
+        needed = (
             f"the administrator's `allow_level_0 = true` in {folders.SYSTEM_CONFIG}/config.toml"
         )
-    elif not (approve(what) if callable(approve) else what in given):
-        problem = f"--approve {what}"
+        by, granted = None, False
+    elif callable(approve):
+        by, granted = "callback", _answer(approve, what)
+    elif what in given:
+        by, granted = "caller", True
     else:
-        return [{"what": what, "granted": True}]
-    refused({"what": what, "granted": False})
-    raise ApprovalError(f"level 0 has no isolation, so it needs {problem}")
+        answer = ask(f"{why}. Allow it?") if what == "network" else None
+        by, granted = None if answer is None else "terminal", bool(answer)
+    details = {"what": what, "granted": granted, "by": by, **details}
+    if granted:
+        return [details]
+    refused(details)
+    raise ApprovalError(f"{why}, so it needs {needed}")
+
+
+def _answer(callback: Callable[[str], object], what: str) -> bool:
+    answer = callback(what)
+    if hasattr(answer, "__await__"):  # which would count as a yes
+        getattr(answer, "close", bool)()
+        raise PolicyError("approve: expected a plain function, not an asynchronous one")
+    return bool(answer)

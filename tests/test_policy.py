@@ -122,7 +122,7 @@ def test_a_ceiling_lowers_the_defaults():
         ({"protected": ["x"]}, "needs a workspace"),
         ({"policy": {"audit": {"keep": 1}}}, "only the configuration or a flag"),
         ({"executables": []}, "would let nothing start"),
-        ({"policy": {"network": {"mode": "none"}}}, "network: unknown key"),
+        ({"policy": {"netwrok": {"mode": "none"}}}, "did you mean 'network'"),
         ({"policy": "strcit"}, "did you mean 'strict'"),
     ],
 )

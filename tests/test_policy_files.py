@@ -262,7 +262,8 @@ def test_what_a_declaration_means():
     assert not policy(allowExec=True).process.allow_exec  # an empty allowlist allows nothing
     assert policy(mode="BLACKLIST", syscalls=["socket"]).syscalls.deny == ("socket",)
     for change, message in [
-        ({"allowNetwork": True}, "network.allowNetwork"),
+        ({"allowNetwork": True}, "network.maxConnections: expected from 1"),
+        ({"allowedHosts": ["a.test"]}, "without allowNetwork"),
         ({"maxFileSize": None}, "null is not a limit"),
         ({"maxCPU": -1}, "resources.maxCPU: expected from 1"),
         ({"readWritePaths": ["/srv"]}, "cannot cover a live bind"),

@@ -22,6 +22,8 @@ _METRICS = {
     "violations_total": ("counter", ("type", "severity"), "Violations."),
     "escape_attempts_total": ("counter", (), "Sandboxes ended by the response."),
     "syscalls_blocked_total": ("counter", ("syscall",), "System calls refused."),
+    "connections_total": ("counter", ("verdict",), "Connections that the gateway judged."),
+    "dns_queries_total": ("counter", (), "Queries to a sandbox's name server."),
     "limits_exceeded_total": ("counter", ("limit",), "Limits that a command ran into."),
     "cpu_seconds_total": ("counter", (), "CPU time used."),
     "memory_peak_bytes": ("summary", (), "Peak memory of each command."),
@@ -33,6 +35,11 @@ _USAGE = {
     "io_read": "io_read_bytes_total",
     "io_write": "io_write_bytes_total",
     "memory_peak": "memory_peak_bytes_sum",
+}
+_NETWORK = {
+    "NETWORK_ALLOWED": "connections_total allowed",
+    "NETWORK_DENIED": "connections_total denied",
+    "DNS_QUERY": "dns_queries_total",
 }
 
 Totals = Counter[str]  # by the series' name and label values, joined by spaces
@@ -46,7 +53,9 @@ def _samples(record: Record) -> Iterator[tuple[str, Any]]:
         yield "escape_attempts_total", 1
     elif event == "RESOURCE_LIMIT_EXCEEDED":
         yield f"limits_exceeded_total {details['limit']}", 1
-    elif event == "POLICY_VIOLATION" and "syscall" not in details:
+    elif event in _NETWORK:
+        yield _NETWORK[event], details.get("count", 1) if details.get("via") != "dns" else 0
+    elif event == "POLICY_VIOLATION" and "syscall" not in details and details["type"] != "NETWORK":
         yield f"violations_total {details['type']} {details['severity']}", 1
     elif event == "SANDBOX_EXITED":
         yield f"sandboxes_ended_total {details['status']}", 1
@@ -55,7 +64,8 @@ def _samples(record: Record) -> Iterator[tuple[str, Any]]:
         yield "memory_peak_bytes_count", int(details["usage"].get("memory_peak") is not None)
         for each in details["blocked"]:
             yield f"violations_total {each['type']} {each['severity']}", each["count"]
-            yield f"syscalls_blocked_total {each['syscall']}", each["count"]
+            if each["syscall"] != "gateway":
+                yield f"syscalls_blocked_total {each['syscall']}", each["count"]
     elif event == "SANDBOX_DESTROYED" and "lifetime" in details:
         yield "sandbox_lifetime_seconds_count", 1
         yield "sandbox_lifetime_seconds_sum", details["lifetime"]

@@ -117,6 +117,10 @@ def _notes(effective: Effective) -> list[str]:
     ]
     if policy.level == 0:
         notes.append("level 0 needs the administrator's allow_level_0 and --approve no-isolation")
+    if policy.network.mode == "host":
+        notes.append("the host's network needs --approve host-network")
+    if effective.unapproved:
+        notes.append(f"it needs --approve network, for {' '.join(effective.unapproved)}")
     return notes
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import _socket
 import fcntl
+import os
 
 from nsbox.launcher.steps import step
+from nsbox.linux import landlock, netlink, nftables
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
 
 _SIOCSIFFLAGS = 0x8914
 _LOOPBACK_UP = b"lo".ljust(16, b"\0") + b"\x01".ljust(24, b"\0")
+_LOOPBACK, _BACKLOG = "127.0.0.1", 1024
 
 
 def bring_up_loopback() -> None:
@@ -24,4 +27,69 @@ def bring_up_loopback() -> None:
 
 def prepare(spec: Any) -> tuple[list[str], list[int]]:
     """Returns facts and descriptors for the supervisor. Init closes its copies of them."""
-    return [], []
+    inside = spec["inside"]
+    if spec["mode"] == "host":
+        return _shut_out_abstract_sockets(inside["executables"]), []
+    opened: list[tuple[str, _socket.socket]] = []
+    for port in inside["forward"]:
+        with step("listen for a forwarded port", b"%d" % port):
+            opened.append(("forward", _listen(_LOOPBACK, port)))
+        if twin := _listen_on_ipv6(port):
+            opened.append(("forward", twin))
+    if port := inside["mint"]:
+        with step("prepare to publish ports"):
+            mint = _listen_on_ipv6(port) or _listen(_LOOPBACK, port)
+            opened += [("mint", mint), ("knock", _socket.socket(mint.family))]
+    if spec["mode"] != "none":
+        opened += _gateway_listeners(inside)
+    return [role for role, _ in opened], [sock.detach() for _, sock in opened]
+
+
+def _gateway_listeners(inside: Any) -> list[tuple[str, _socket.socket]]:
+    own = _socket.inet_aton(inside["address"])
+    with step("route the sandbox's connections to the gateway"):
+        netlink.route_all_to_loopback(own)
+    with step("open the gateway's listeners"):
+        datagrams = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+        datagrams.bind((_LOOPBACK, inside["dns"]))
+        opened = [("dns", datagrams), ("dns-tcp", _listen(_LOOPBACK, inside["dns"]))]
+        opened.append(("proxy", _listen(_LOOPBACK, inside["proxy"])))
+        if _redirect(inside["redirect"], own):
+            return [*opened, ("redirect", _listen(_LOOPBACK, inside["redirect"]))]
+        netlink.make_all_local(own)
+        return opened + [("port", _listen("0.0.0.0", port)) for port in inside["ports"]]
+
+
+def _redirect(port: int, own: bytes) -> bool:
+    try:
+        nftables.redirect_tcp(port, own)
+    except OSError:  # no nftables, or no NAT
+        return False
+    return True
+
+
+def _listen(address: str, port: int) -> _socket.socket:
+    sock = _socket.socket(_socket.AF_INET6 if ":" in address else _socket.AF_INET)
+    sock.bind((address, port))
+    sock.listen(_BACKLOG)
+    return sock
+
+
+def _listen_on_ipv6(port: int) -> _socket.socket | None:
+    try:
+        return _listen("::1", port)
+    except OSError:  # the kernel has none
+        return None
+
+
+def _shut_out_abstract_sockets(has_executables: bool) -> list[str]:
+    if not landlock.scopes():
+        return []
+    # Under a ruleset for files, this one would forbid renaming across folders, and granting that
+    # would keep init from mounting. So the ruleset of `executables` has the scope itself.
+    if not has_executables:
+        with step("use Landlock"):
+            ruleset = landlock.new_ruleset(0, landlock.ABSTRACT_SOCKETS)
+            landlock.restrict_self(ruleset)
+            os.close(ruleset)
+    return ["scoped"]

@@ -29,6 +29,11 @@ _SAME = {
     ("resources", "maxFileDescriptors"): "open_files",
     ("syscalls", "mode"): "syscall_mode",
 }
+_NETWORK = {
+    "allowedHosts": "allow_hosts",
+    "allowedPorts": "allow_ports",
+    "maxConnections": "max_connections",
+}
 _LEVEL = values.choice("level_0", "level_1", "level_2")
 _PRIVATE = "/tmp", "/var/tmp"
 
@@ -113,11 +118,21 @@ class _Reader:
             self._values["executables"] = programs
 
     def network(self) -> None:
-        if self.get(values.BOOLEAN, "network", "allowNetwork"):
-            raise self._document.error(("network", "allowNetwork"), "a sandbox has no network")
+        allowed = self.get(values.BOOLEAN, "network", "allowNetwork")
+        if allowed is not None and self._values.get("level") != 0:
+            self._values["network"] = "proxy" if allowed else "none"
+        if allowed:
+            for key, keyword in _NETWORK.items():
+                if value := self.get(SETTINGS[keyword].kind, "network", key):
+                    self._values[keyword] = value
+            if "network" in self._values and "allow_hosts" not in self._values:
+                self._notes.append("allowedHosts is empty, so no host can be reached")
+            return
         for key, nothing in ("allowedHosts", []), ("allowedPorts", []), ("maxConnections", 0):
             if self._given.get(("network", key), nothing) not in (nothing, str(nothing)):
-                raise self._document.error(("network", key), f"must be {nothing} without a network")
+                raise self._document.error(
+                    ("network", key), f"must be {nothing} without allowNetwork"
+                )
 
     def syscalls(self) -> None:
         if ("syscalls", "syscalls") not in self._given:

@@ -28,6 +28,7 @@ class Layer(msgspec.Struct):
     notes: list[str] = []
     allow_level_0: bool = False
     is_configuration: bool = False
+    is_policy: bool = False  # which may be someone else's work, so its network needs an approval
 
     def read(self, setting: Setting, document: Document, place: Place, raw: Any) -> Any:
         if raw is None and self.file and "minimum" in setting.kind.schema:  # may mean "unset"
@@ -63,11 +64,13 @@ def configuration() -> list[Layer]:
 def policy(source: object) -> list[Layer]:
     """A profile's name, a file or a mapping: what it extends, and then itself."""
     if isinstance(source, Mapping):
-        return _chain(Document("policy", source), Layer("policy"), [])
-    try:
-        return _named(_locate(source, ""), [])
-    except ValueError as error:
-        raise PolicyError(f"policy: {error}") from None
+        layers = _chain(Document("policy", source), Layer("policy"), [])
+    else:
+        try:
+            layers = _named(_locate(source, ""), [])
+        except ValueError as error:
+            raise PolicyError(f"policy: {error}") from None
+    return [msgspec.structs.replace(layer, is_policy=True) for layer in layers]
 
 
 def _locate(source: object, base: str) -> str:

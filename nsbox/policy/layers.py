@@ -12,7 +12,7 @@ import msgspec
 
 from nsbox import text
 from nsbox.errors import PolicyError
-from nsbox.policy import files, model
+from nsbox.policy import files, model, network_modes
 from nsbox.policy.files import Layer
 from nsbox.policy.model import SETTINGS, Policy, Setting
 from nsbox.policy.values import Tmpfs
@@ -35,6 +35,7 @@ class Effective(NamedTuple):
     files: list[str]  # those that were read
     notes: list[str]
     allow_level_0: bool
+    unapproved: tuple[str, ...] = ()  # the network access that only a policy asked for, as flags
 
 
 def resolve(given: Mapping[str, Any], flags: bool = False, interactive: bool = False) -> Effective:
@@ -67,10 +68,13 @@ def _setting(keyword: str) -> Setting:
 
 
 def combine(layers: list[Layer], interactive: bool = False) -> Effective:
-    merger = _Merger()
+    merger = Merger()
     for rank, layer in enumerate(layers):
         merger.add(layer, rank)
     merger.imply(interactive)
+    networked = not network_modes.KEYWORDS.isdisjoint(merger.ranks)
+    if networked:
+        network_modes.settle(merger)
     merger.cap()
     merger.check()
     seccomp = merger.values["seccomp"]
@@ -82,10 +86,11 @@ def combine(layers: list[Layer], interactive: bool = False) -> Effective:
         [*filter(None, (layer.file for layer in layers)), *([seccomp] if "/" in seccomp else [])],
         [note for layer in layers for note in layer.notes],
         any(layer.allow_level_0 for layer in layers),
+        network_modes.unapproved(merger.values, layers) if networked else (),
     )
 
 
-class _Merger:
+class Merger:
     def __init__(self) -> None:
         self.values = {keyword: setting.default for keyword, setting in SETTINGS.items()}
         self.origins: dict[str, str] = {}
@@ -145,7 +150,7 @@ class _Merger:
                 self.values[keyword]
                 and given.get(keyword, self.values[keyword]) != self.values[keyword]
             ):
-                raise PolicyError(f"{self._cite(keyword)} cannot be changed ({origin})")
+                raise PolicyError(f"{self.cite(keyword)} cannot be changed ({origin})")
 
     def imply(self, interactive: bool) -> None:
         """The defaults that depend on other settings."""
@@ -176,7 +181,7 @@ class _Merger:
                 lowest = self.ceilings[keyword]
                 most = SETTINGS[keyword].kind.spell(lowest.value)
                 message = f"is above the ceiling of {most} from {lowest.origin}"
-                raise PolicyError(f"{self._cite(keyword)} {message}")
+                raise PolicyError(f"{self.cite(keyword)} {message}")
         for keyword, ceiling in self.ceilings.items():
             if _exceeds(keyword, self.values[keyword], ceiling.value):
                 self.values[keyword] = ceiling.value
@@ -191,37 +196,37 @@ class _Merger:
                     "workspace_mode",
                     "direct",
                 ):
-                    self._conflict(keyword, "level", "level 0 has no isolation to enforce it with")
+                    self.conflict(keyword, "level", "level 0 has no isolation to enforce it with")
             if not values["audit"]:
-                self._conflict("audit", "level", "level 0 is always audited")
+                self.conflict("audit", "level", "level 0 is always audited")
         for root in "rootfs", "image":
             if values["level"] == 1 and values[root]:
-                self._conflict(root, "level", "level 1 keeps the host's own paths")
+                self.conflict(root, "level", "level 1 keeps the host's own paths")
         if values["rootfs"] and values["image"]:
-            self._conflict("image", "rootfs", "a sandbox has one root")
+            self.conflict("image", "rootfs", "a sandbox has one root")
         if values["pass_env"] and values["env_mode"] != "explicit":
-            self._conflict("pass_env", "env_mode", "only the mode explicit uses the list")
+            self.conflict("pass_env", "env_mode", "only the mode explicit uses the list")
         if values["syscall_mode"] == "blacklist":
             for keyword in "allow_syscalls", "seccomp":
                 if values[keyword] != SETTINGS[keyword].default:
-                    self._conflict(keyword, "syscall_mode", "a blacklist has only denied calls")
+                    self.conflict(keyword, "syscall_mode", "a blacklist has only denied calls")
         if (values["memory_reservation"] or 0) > (values["memory"] or float("inf")):
-            self._conflict("memory_reservation", "memory", "it cannot be more than the limit")
+            self.conflict("memory_reservation", "memory", "it cannot be more than the limit")
         for keyword in ("protected", "workspace_mode") if not values["workspace"] else ():
             if self.origins.get(keyword) in ("flag", "keyword"):  # a file may be for many runs
-                raise PolicyError(f"{self._cite(keyword)} needs a workspace")
+                raise PolicyError(f"{self.cite(keyword)} needs a workspace")
         direct = values["workspace"] and values["workspace_mode"] == "direct"
         if direct and values["protected"]:
-            self._conflict("protected", "workspace_mode", "a live bind withholds nothing")
+            self.conflict("protected", "workspace_mode", "a live bind withholds nothing")
         live = "read_write" if values["read_write"] else "workspace_mode" if direct else None
         for keyword in {"max_total_size", "max_inodes"} & asked:
             if live and values[keyword] is not None:
-                self._conflict(keyword, live, "it cannot cover a live bind")
+                self.conflict(keyword, live, "it cannot cover a live bind")
 
-    def _conflict(self, keyword: str, other: str, why: str) -> None:
-        raise PolicyError(f"{self._cite(keyword)} cannot go with {self._cite(other)}: {why}")
+    def conflict(self, keyword: str, other: str, why: str) -> None:
+        raise PolicyError(f"{self.cite(keyword)} cannot go with {self.cite(other)}: {why}")
 
-    def _cite(self, keyword: str) -> str:
+    def cite(self, keyword: str) -> str:
         setting, origin = SETTINGS[keyword], self.origins.get(keyword, "default")
         value = "" if setting.kind.repeated else f" {setting.kind.spell(self.values[keyword])}"
         if origin in ("flag", "keyword"):

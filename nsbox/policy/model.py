@@ -5,6 +5,7 @@ from typing import Annotated, Any, NamedTuple, get_args
 import msgspec
 
 from nsbox import text
+from nsbox.policy import network as kinds
 from nsbox.policy import values
 from nsbox.policy.values import Kind, ResponseRule, Share, Tmpfs
 
@@ -209,6 +210,77 @@ class Resources(_Section, frozen=True):
     ] = None
 
 
+class Network(_Section, frozen=True):
+    mode: Annotated[
+        str,
+        About(
+            kinds.MODE,
+            "No network, the allowlist (proxy), every public host (bridge), or the host's own.",
+            keyword="network",
+        ),
+    ] = "none"
+    allow_hosts: Annotated[
+        tuple[str, ...],
+        About(
+            kinds.ALLOWED_HOSTS,
+            "A host, *.name, or a preset such as @pip, that may be reached. Implies proxy.",
+            ("--allow-host",),
+        ),
+    ] = ()
+    deny_hosts: Annotated[
+        tuple[str, ...],
+        About(kinds.DENIED_HOSTS, "A host to refuse, whatever allows it.", ("--deny-host",)),
+    ] = ()
+    allow_ports: Annotated[
+        tuple[int, ...],
+        About(
+            kinds.PORTS,
+            "A port for hosts without their own, in place of 80 and 443 (with bridge, of all).",
+            ("--allow-port",),
+        ),
+    ] = ()
+    deny_ports: Annotated[
+        tuple[int, ...],
+        About(kinds.PORTS, "A port to refuse, whatever allows it.", ("--deny-port",)),
+    ] = ()
+    allow_private: Annotated[
+        tuple[str, ...],
+        About(kinds.OPENED_RANGES, "A private range that allowed hosts may be in."),
+    ] = ()
+    deny_ranges: Annotated[
+        tuple[str, ...],
+        About(kinds.RANGES, "A range to refuse, whatever allows it.", ("--deny-range",)),
+    ] = ()
+    max_connections: Annotated[
+        int | None,
+        About(values.count(1, 10**6), "Connections through the gateway at one time."),
+    ] = 256
+    max_dns_queries: Annotated[
+        int | None,
+        About(values.count(0, 10**6), "How many different names may be looked up in an hour."),
+    ] = 1000
+    dns_servers: Annotated[
+        tuple[str, ...],
+        About(kinds.DNS_SERVERS, "A name server to ask in place of the host's.", ("--dns-server",)),
+    ] = ()
+    upstream_proxy: Annotated[
+        str | None,
+        About(kinds.UPSTREAM, "An HTTP proxy for the gateway to go through."),
+    ] = None
+    upstream_by_name: Annotated[
+        bool,
+        About(values.BOOLEAN, "Give the upstream proxy the name, not the checked address."),
+    ] = False
+    forward: Annotated[
+        tuple[int, ...],
+        About(kinds.PORTS, "A port of the host's loopback to bring into the sandbox's."),
+    ] = ()
+    publish: Annotated[
+        tuple[int, ...],
+        About(kinds.BINDABLE_PORTS, "A port of the sandbox's loopback to offer on the host's."),
+    ] = ()
+
+
 class Syscalls(_Section, frozen=True):
     profile: Annotated[
         str,
@@ -306,6 +378,7 @@ class Policy(_Section, frozen=True, kw_only=True):
     filesystem: Filesystem = msgspec.field(default_factory=Filesystem)
     process: Process = msgspec.field(default_factory=Process)
     resources: Resources = Resources()
+    network: Network = Network()
     syscalls: Syscalls = Syscalls()
     response: Response = Response()
     audit: Audit = Audit()

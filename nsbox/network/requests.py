@@ -1,0 +1,136 @@
+"""Reading a client's HTTP requests, and writing them anew so that no server misreads them."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import socket
+from http import HTTPStatus
+
+import h11
+
+from nsbox.network import hosts, streams
+
+LONGEST_HEAD = 64 * 1024
+HEAD_PATIENCE = 30.0
+_URL = re.compile(rb"(https?)://(?:[^/?#\\]*@)?([^/?#]*)([^#]*)(?:#.*)?", re.IGNORECASE)
+_FOR_A_PROXY = b"proxy-connection", b"proxy-authorization"
+
+Headers = list[tuple[bytes, bytes]]
+
+
+class BadRequest(Exception):
+    def __init__(self, why: str, status: int = 400) -> None:
+        super().__init__(why)
+        self.status = status
+
+
+def answer(status: int, message: str) -> bytes:
+    body = f"nsbox: {message}\n".encode()
+    head = (
+        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Type: text/plain\r\n"
+        f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+    )
+    return head.encode() + body
+
+
+def authority(text: bytes) -> tuple[str, int | None]:
+    try:
+        return hosts.split(text.decode())
+    except ValueError:
+        raise BadRequest("the request names a host that is not valid") from None
+
+
+class Request:
+    """One request. `target` is the host and port in its first line, if there is one."""
+
+    def __init__(self, head: h11.Request) -> None:
+        self.head = head
+        self.headers = dict(head.headers)
+        if b"transfer-encoding" in self.headers and (
+            b"content-length" in self.headers or head.http_version < b"1.1"
+        ):
+            raise BadRequest("the length of the request is ambiguous")
+        self.host = authority(self.headers[b"host"])[0] if self.headers.get(b"host") else None
+        if sum(name == b"host" for name, _ in head.headers) > 1:
+            raise BadRequest("the request has more than one Host header")
+        self.target: tuple[str, int] | None = None
+        self.path, self.scheme = head.target, b""
+        if head.method == b"CONNECT":
+            host, port = authority(head.target)
+            if port is None:
+                raise BadRequest("CONNECT needs a host and a port")
+            self.target = host, port
+        elif url := _URL.fullmatch(head.target):
+            host, port = authority(url[2])
+            self.scheme = url[1].lower()
+            self.target = host, port or (80 if self.scheme == b"http" else 443)
+            self.path = url[3] if url[3].startswith(b"/") else b"/" + url[3]
+        elif not (head.target.startswith(b"/") or head.target == b"*"):
+            raise BadRequest("the request's target is not an HTTP URL")
+
+    def written(self, target: bytes, extra: Headers | None = None) -> bytes:
+        """With `extra`, it is passed on as by a proxy."""
+        headers = self.head.headers.raw_items()
+        if extra is not None:
+            headers = [each for each in headers if each[0].lower() not in _FOR_A_PROXY] + extra
+            if self.target and b"host" not in self.headers:
+                headers.append((b"Host", hosts.join(*self.target).encode()))
+        line = b"%s %s HTTP/%s\r\n" % (self.head.method, target, self.head.http_version)
+        return line + b"".join(b"%s: %s\r\n" % header for header in headers) + b"\r\n"
+
+
+class Reader:
+    """A client's bytes. `pending` has those that were received but not yet used."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.sock, self.pending = sock, b""
+        self._parser = h11.Connection(h11.SERVER)
+
+    async def more(self) -> bool:
+        """False at the end of the stream."""
+        if len(self.pending) > LONGEST_HEAD:
+            raise BadRequest("the request's head is too large", 431)
+        data = await streams.receive(self.sock)
+        self.pending += data
+        return bool(data)
+
+    async def request(self) -> Request:
+        # A parser for each request, since answers pass by unread and one would wait for them.
+        self._parser = h11.Connection(h11.SERVER, LONGEST_HEAD)
+        data, self.pending = self.pending.lstrip(b"\r\n"), b""
+        if data:
+            self._parser.receive_data(data)
+        try:
+            async with asyncio.timeout(HEAD_PATIENCE):
+                head = await self._event()
+        except TimeoutError:
+            raise BadRequest("the request took too long", 408) from None
+        if not isinstance(head, h11.Request):
+            raise ConnectionAbortedError
+        self.pending = self._parser.trailing_data[0]
+        return Request(head)
+
+    async def pass_body(self, request: Request, server: socket.socket) -> None:
+        chunked = b"transfer-encoding" in request.headers
+        while isinstance(event := await self._event(), h11.Data):
+            data = bytes(event.data)
+            await streams.send(server, b"%x\r\n%s\r\n" % (len(data), data) if chunked else data)
+            await asyncio.sleep(0)
+        assert isinstance(event, h11.EndOfMessage)
+        if chunked:
+            trailers = b"".join(
+                b"%s: %s\r\n" % each for each in event.headers if each[0] != b"host"
+            )
+            await streams.send(server, b"0\r\n%s\r\n" % trailers)
+        self.pending = self._parser.trailing_data[0]
+
+    async def _event(self) -> object:
+        try:
+            while (event := self._parser.next_event()) is h11.NEED_DATA:
+                self._parser.receive_data(await streams.receive(self.sock))
+        except h11.RemoteProtocolError as error:
+            too_large = error.error_status_hint == 431
+            why = "the request's head is too large" if too_large else "the request is not valid"
+            raise BadRequest(why, error.error_status_hint) from None
+        return event

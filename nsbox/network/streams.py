@@ -1,0 +1,82 @@
+"""Moving bytes between sockets. In bulk they wait in the kernel, never in this process."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import struct
+from contextlib import suppress
+
+_SHARED = memoryview(bytearray(512 * 1024))  # nothing stays in it across an await
+_PIECE = 64 * 1024
+
+
+async def ready(sock: socket.socket, writing: bool = False) -> None:
+    loop, fd = asyncio.get_running_loop(), sock.fileno()
+    event = asyncio.Event()
+    (loop.add_writer if writing else loop.add_reader)(fd, event.set)
+    try:
+        await event.wait()
+    finally:
+        (loop.remove_writer if writing else loop.remove_reader)(fd)
+
+
+async def receive(sock: socket.socket) -> bytes:
+    await asyncio.sleep(0)  # or a client that always has more would starve the others
+    while True:
+        try:
+            return sock.recv(_PIECE)
+        except BlockingIOError:
+            await ready(sock)
+
+
+async def send(sock: socket.socket, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[sock.send(rest) :]
+        except BlockingIOError:
+            await ready(sock, writing=True)
+
+
+async def pump(source: socket.socket, sink: socket.socket) -> None:
+    """Until the end of `source`. It peeks, and then discards only as much as `sink` took."""
+    while True:
+        try:
+            count = source.recv_into(_SHARED, 0, socket.MSG_PEEK)
+        except BlockingIOError:
+            await ready(source)
+            continue
+        if not count:
+            return
+        try:
+            sent = sink.send(_SHARED[:count])
+            source.recv_into(_SHARED, sent, socket.MSG_TRUNC)
+        except BlockingIOError:
+            sent = 0
+        await (ready(sink, writing=True) if sent < count else asyncio.sleep(0))
+
+
+def prepare(sock: socket.socket) -> socket.socket:
+    sock.setblocking(False)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+    return sock
+
+
+def finish(sock: socket.socket) -> None:
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_WR)
+
+
+def reset_on_close(sock: socket.socket) -> None:
+    """So that the peer cannot take a failure for the end of the data."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+async def cancel(*tasks: asyncio.Task[object]) -> None:
+    """Tasks must have left their sockets before those are closed, and the numbers reused."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

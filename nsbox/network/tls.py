@@ -1,0 +1,60 @@
+"""Reading the server name from a TLS ClientHello, however it is cut into records."""
+
+from __future__ import annotations
+
+_HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = 22, 1, 0
+_MOST_RECORDS = 64  # each arrival is parsed from the start
+
+
+class _Fields:
+    def __init__(self, data: bytes) -> None:
+        self._data, self._at = data, 0
+
+    def __bool__(self) -> bool:
+        return self._at < len(self._data)
+
+    def take(self, count: int) -> bytes:
+        if self._at + count > len(self._data):
+            raise ValueError("a field of the TLS ClientHello is cut short")
+        self._at += count
+        return self._data[self._at - count : self._at]
+
+    def vector(self, width: int) -> bytes:
+        return self.take(int.from_bytes(self.take(width)))
+
+
+def server_names(data: bytes) -> list[bytes] | None:
+    """Every name that a server might choose from, or None if the hello is not complete yet.
+
+    Raises ValueError if `data` does not begin with a ClientHello.
+    """
+    if (hello := _hello(data)) is None:
+        return None
+    fields = _Fields(hello)
+    fields.take(2 + 32)  # version, random
+    for width in 1, 2, 1:  # session, ciphers, compression
+        fields.vector(width)
+    extensions, names = _Fields(fields.vector(2) if fields else b""), []
+    while extensions:
+        kind, content = int.from_bytes(extensions.take(2)), extensions.vector(2)
+        entries = _Fields(_Fields(content).vector(2) if kind == _SERVER_NAME else b"")
+        while entries:
+            entries.take(1)
+            names.append(entries.vector(2))
+    return names
+
+
+def _hello(data: bytes) -> bytes | None:
+    message, at = b"", 0
+    for _ in range(_MOST_RECORDS):
+        end = at + 5 + int.from_bytes(data[at + 3 : at + 5])
+        if at < len(data) and data[at] != _HANDSHAKE:
+            raise ValueError("TLS did not begin with a handshake")
+        if len(data) < end:
+            return None
+        message, at = message + data[at + 5 : end], end
+        if message and message[0] != _CLIENT_HELLO:
+            raise ValueError("TLS did not begin with a ClientHello")
+        if len(message) >= (size := 4 + int.from_bytes(message[1:4])):
+            return message[4:size]
+    raise ValueError("the TLS ClientHello is in too many records")

@@ -1,0 +1,221 @@
+"""One connection from a sandbox, to the proxy or on the transparent path.
+
+What the client sends is read until it has named its host: each HTTP request, or a TLS ClientHello.
+What a server sends is never read, so no redirect is followed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import Awaitable
+from contextlib import suppress
+from functools import partial
+
+from nsbox.network import hosts, requests, sniffing, streams, tls
+from nsbox.network.dialling import Dialler, Unreachable
+from nsbox.network.layout import DEFAULT_PORTS
+from nsbox.network.relay import Relay
+from nsbox.network.reports import Reports
+from nsbox.network.requests import BadRequest, Reader, Request
+from nsbox.network.rules import NO_SETTING, Denied, Rules
+
+_ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
+_LINGER = 1.0
+
+
+class Connection:
+    def __init__(
+        self,
+        client: socket.socket,
+        rules: Rules,
+        dialler: Dialler,
+        reports: Reports,
+        ending: asyncio.Future[None],
+    ) -> None:
+        self._client, self._reader = client, Reader(client)
+        self._rules, self._dialler, self._reports, self._ending = rules, dialler, reports, ending
+        self._via = "proxy"
+        self._speaks_http = True  # so it can be told what went wrong
+        self._relay: Relay | None = None
+        self._target: tuple[str, int] | None = None
+        self._authority = ""
+        self._address: str | None = None
+
+    async def serve_proxy(self) -> None:
+        await self._serve(self._proxy())
+
+    async def serve_transparent(self, host: str, port: int) -> None:
+        self._via, self._speaks_http = "transparent", False
+        await self._serve(self._tunnel(host, port))
+
+    async def _serve(self, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except Denied as denial:
+            denial.address = denial.address or self._address
+            await self._reports.denied(denial, self._via)
+            await self._refuse(403, f"refused, as {denial}")
+        except BadRequest as error:
+            host, port = self._target or (None, None)
+            refusal = Denied("malformed", str(error), NO_SETTING, host, port, self._address)
+            await self._reports.denied(refusal, self._via)
+            await self._refuse(error.status, str(error))
+        except Unreachable as error:
+            assert self._target
+            message = f"cannot reach {hosts.join(*self._target)}: {error}"
+            await self._reports.warn(message)
+            await self._refuse(502, message)
+        finally:
+            if self._relay:
+                await self._relay.close()
+
+    async def _refuse(self, status: int, message: str) -> None:
+        if not self._speaks_http:
+            streams.reset_on_close(self._client)
+            return
+        await self._hang_up()
+        await streams.send(self._client, requests.answer(status, message))
+        streams.finish(self._client)
+        with suppress(TimeoutError):  # closing with input unread would reset the answer away
+            async with asyncio.timeout(_LINGER):
+                while await streams.receive(self._client):
+                    pass
+
+    async def _hang_up(self) -> None:
+        if self._relay:
+            await self._relay.retire()
+        self._relay = self._address = None
+
+    async def _dial(self, host: str, port: int, tunnel: bool) -> socket.socket:
+        await self._hang_up()
+        self._target = host, port
+        announce = partial(self._announce, host, port)
+        server, self._authority = await self._dialler.dial(host, port, announce, tunnel)
+        return server
+
+    async def _announce(self, host: str, port: int, address: str | None) -> None:
+        self._address = address
+        await self._reports.allowed(host, port, address, self._via)
+
+    async def _proxy(self, only: tuple[str, int] | None = None) -> None:
+        """Serve requests, each for the host that it names or else for `only`."""
+        while True:
+            request = await self._reader.request()
+            if not (target := request.target or only):
+                raise BadRequest("this is a proxy, and the request has no URL")
+            if request.head.method == b"CONNECT":
+                await self._tunnel(*target, _ESTABLISHED)
+                return
+            if request.scheme == b"https":
+                raise BadRequest("an https URL needs CONNECT")
+            relay = await self._pass_on(request, *target)
+            if b"upgrade" in request.headers:
+                await relay.run(self._inspect(relay.outside), self._ending)
+                return
+            if not (self._reader.pending or await self._reader.more()):
+                await relay.run(asyncio.sleep(0), self._ending)
+                return
+
+    async def _pass_on(self, request: Request, host: str, port: int) -> Relay:
+        if self._target != (host, port):
+            await self._hang_up()
+        self._rules.check(host, port)
+        self._check_name(request.host, "Host header", host, port)
+        if not self._relay:
+            self._relay = Relay(self._client, await self._dial(host, port, tunnel=False))
+        prefix = f"http://{self._authority}".encode() if self._dialler.upstream else b""
+        head = request.written(prefix + request.path, self._dialler.upstream_headers)
+        try:
+            await streams.send(self._relay.outside, head)
+            await self._reader.pass_body(request, self._relay.outside)
+        except ConnectionError:
+            await self._relay.last_words()
+            raise
+        return self._relay
+
+    async def _tunnel(self, host: str, port: int, greeting: bytes = b"") -> None:
+        if self._dialler.upstream and port == 80 and not greeting:  # few proxies tunnel to there
+            self._rules.check(host, port)
+            self._speaks_http = True
+            await self._proxy((host, port))
+            return
+        server = await self._dial(host, port, tunnel=True)
+        try:
+            await streams.send(self._client, greeting)
+        finally:
+            self._relay = Relay(self._client, server)
+        await self._relay.run(self._inspect(server), self._ending)
+
+    async def _inspect(self, server: socket.socket) -> None:
+        """Pass on the rest of what the client sends."""
+        reader, must_be_http = self._reader, False
+        while True:
+            self._speaks_http = must_be_http
+            found, sent = await self._sniff(server, hold=must_be_http)
+            if found is None:
+                return
+            if found != "http" and not must_be_http:
+                break
+            self._speaks_http = True
+            sent -= len(reader.pending) - len(reader.pending.lstrip(b"\r\n"))
+            request = await reader.request()
+            self._check_request(request)
+            await streams.send(server, request.written(request.head.target)[max(0, sent) :])
+            await reader.pass_body(request, server)
+            switches = request.head.method in (b"CONNECT", b"PRI") or b"upgrade" in request.headers
+            must_be_http = not switches
+        if found == "tls":
+            await self._check_hello()
+        await streams.send(server, reader.pending[sent:])
+        reader.pending = b""
+        await streams.pump(self._client, server)
+
+    async def _sniff(
+        self, server: socket.socket, hold: bool
+    ) -> tuple[sniffing.Protocol | None, int]:
+        """The protocol, or None at the end of the stream, and how much has been passed on.
+
+        Half a line names no host, and the client may be waiting for an answer to it.
+        """
+        reader, sent = self._reader, 0
+        while not (found := sniffing.protocol(reader.pending)):
+            if not (hold or sniffing.may_be_tls(reader.pending)):
+                await streams.send(server, reader.pending[sent:])
+                sent = len(reader.pending)
+            if sent > requests.LONGEST_HEAD:  # no server takes so long a line for a request
+                return "other", sent
+            if not await reader.more():
+                return ("other" if reader.pending and not hold else None), sent
+        return found, sent
+
+    def _check_request(self, request: Request) -> None:
+        assert self._target
+        if request.head.http_version >= b"2" and self._target[1] in DEFAULT_PORTS:
+            raise BadRequest("HTTP/2 without TLS hides its host", 505)
+        self._check_name(request.host, "Host header", *self._target)
+        if request.target:
+            self._check_name(request.target[0], "URL", *self._target)
+
+    async def _check_hello(self) -> None:
+        assert self._target
+        try:
+            async with asyncio.timeout(requests.HEAD_PATIENCE):
+                while (names := tls.server_names(self._reader.pending)) is None:
+                    if not await self._reader.more():
+                        raise ConnectionAbortedError
+        except ValueError as error:
+            raise BadRequest(str(error)) from None
+        except TimeoutError:
+            raise BadRequest("the TLS ClientHello took too long") from None
+        for name in names:
+            self._check_name(requests.authority(name)[0], "TLS server name", *self._target)
+
+    def _check_name(self, name: str | None, role: str, host: str, port: int) -> None:
+        """One server may answer for many hosts, and would choose by this name."""
+        try:
+            if name not in (None, host):
+                self._rules.check(name or "", port)
+        except Denied as denial:
+            why = f"it was the {role} sent to {host}, and {denial.why}"
+            raise Denied(denial.reason, why, denial.hint, name, port) from None

@@ -1,0 +1,107 @@
+"""The kinds of value in the `network` section. Their parsers load only when one is given."""
+
+from typing import Any
+
+from nsbox import text
+from nsbox.policy import values
+from nsbox.policy.values import Kind, expected, listing, string
+
+PRESETS = "@pip", "@npm", "@apt", "@gem", "@cargo", "@git", "@cdn"
+
+
+def _allowed_host(value: Any, base: str) -> str:
+    from nsbox.network import hosts
+
+    if not (entry := string(value).strip()).startswith("@"):
+        return str(hosts.allowable(entry))
+    if entry.lower() not in PRESETS:
+        hint = text.nearest(entry, PRESETS)
+        raise ValueError(f"{expected('a preset: ' + ', '.join(PRESETS), value)}{hint}")
+    return entry.lower()
+
+
+def _denied_host(value: Any, base: str) -> str:
+    from nsbox.network import hosts
+
+    return str(hosts.pattern(string(value).strip()))
+
+
+def _range(value: Any, base: str) -> str:
+    from ipaddress import IPv6Address, ip_interface, ip_network
+
+    try:
+        given = ip_interface(string(value).strip())
+    except ValueError:
+        raise expected("a range of addresses such as 10.1.0.0/16", value) from None
+    if int(given.ip) != int(given.network.network_address):
+        raise expected(f"the range {given.network} or the address {given.ip}", value)
+    if isinstance(given.ip, IPv6Address) and (mapped := given.ip.ipv4_mapped):
+        return str(ip_network((mapped, given.network.prefixlen - 96)))
+    return str(given.network)
+
+
+def _opened_range(value: Any, base: str) -> str:
+    from ipaddress import ip_network
+
+    from nsbox.network import addresses
+
+    block = ip_network(_range(value, base))
+    kind = addresses.kind(block[0])
+    if kind in addresses.NEVER and kind == addresses.kind(block[-1]):
+        raise ValueError(f"{block[0]} is {kind} address, and no setting allows it")
+    return str(block)
+
+
+def _dns_server(value: Any, base: str) -> str:
+    from nsbox.network import hosts
+
+    host, port = hosts.split(string(value).strip())
+    if not hosts.address(host):
+        raise expected("the address of a name server", value)
+    return hosts.join(host, port)
+
+
+def upstream(url: str) -> tuple[str, int, bytes]:
+    """A proxy's host, port and credentials. No message quotes the URL, for its password."""
+    from urllib.parse import unquote_to_bytes
+
+    from nsbox.network import hosts
+
+    scheme, _, rest = url.rpartition("://")
+    credentials, _, place = rest.removesuffix("/").rpartition("@")
+    try:
+        host, port = hosts.split(place)
+    except ValueError:
+        host = ""
+    if not host or scheme.lower() not in ("", "http"):
+        raise ValueError("expected http://[USER:PASSWORD@]HOST[:PORT]")
+    credentials += ":" if credentials and ":" not in credentials else ""
+    return host, port or 80, unquote_to_bytes(credentials)
+
+
+def _upstream(value: Any, base: str) -> str | None:
+    if value is None or (url := string(value).strip()).lower() == "none":
+        return None
+    upstream(url)
+    return url
+
+
+def _spell_upstream(url: str | None) -> str | None:
+    return url and (f"http://***@{url.rpartition('@')[2]}" if "@" in url else url)
+
+
+def _ports(least: int) -> Kind:
+    port = values.integer(least, 65535)
+    kind = listing(port.parse, "PORT", int, port.schema)
+    return kind._replace(parse=lambda v, base: kind.parse([v] if type(v) is int else v, base))
+
+
+MODE = values.choice("none", "proxy", "bridge", "host")
+ALLOWED_HOSTS = listing(_allowed_host, "HOST[:PORT]")
+DENIED_HOSTS = listing(_denied_host, "HOST[:PORT]")
+RANGES = listing(_range, "CIDR")
+OPENED_RANGES = listing(_opened_range, "CIDR")
+DNS_SERVERS = listing(_dns_server, "ADDRESS[:PORT]")
+UPSTREAM = Kind(_upstream, "URL", {"type": ["string", "null"]}, spell=_spell_upstream)
+PORTS = _ports(1)
+BINDABLE_PORTS = _ports(1024)  # a command has no capability for a lower one

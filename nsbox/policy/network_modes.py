@@ -1,0 +1,88 @@
+"""What the network's mode means for the other settings, and which of them need an approval."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from nsbox.errors import PolicyError
+from nsbox.network.layout import RESERVED_PORTS
+from nsbox.policy.model import SETTINGS
+
+if TYPE_CHECKING:
+    from nsbox.policy.files import Layer
+    from nsbox.policy.layers import Merger
+
+KEYWORDS = frozenset(each.keyword for each in SETTINGS.values() if each.section == "network")
+_DENIALS = "deny_hosts", "deny_ports", "deny_ranges"
+_PORTS = "forward", "publish"
+_ACCESS = (
+    *("network", "allow_hosts", "allow_ports", "allow_private", "dns_servers"),
+    *("upstream_proxy", "upstream_by_name", *_PORTS),
+)
+_MOST_PORTS = 50  # each takes descriptors, which init hands over in one message
+
+
+def settle(merger: Merger) -> None:
+    values, ranks = merger.values, merger.ranks
+    later = values["allow_hosts"] and ranks["allow_hosts"] > ranks.get("network", -1)
+    if later and values["network"] == "none" and values["level"]:
+        values["network"], merger.origins["network"] = "proxy", "default with allow_hosts"
+    mode = values["network"]
+    for keyword in sorted((KEYWORDS & ranks.keys()) - {"network"}):
+        if values[keyword] != SETTINGS[keyword].default and not _is_used(keyword, values):
+            _refuse_or_drop(merger, keyword)
+    for keyword in _PORTS:
+        if len(set(values[keyword])) > _MOST_PORTS:
+            raise PolicyError(f"{merger.cite(keyword)} takes at most {_MOST_PORTS} ports")
+    for port in set(values["forward"]) & set(values["publish"]):
+        merger.conflict("forward", "publish", f"port {port} would lead back to itself")
+    for port in set(values["forward"]) & set(RESERVED_PORTS):
+        raise PolicyError(f"{merger.cite('forward')}: the gateway itself has port {port}")
+    if values["upstream_by_name"] and not values["upstream_proxy"] and mode != "none":
+        _refuse_or_drop(merger, "upstream_by_name", "an upstream proxy")
+
+
+def _is_used(keyword: str, values: dict[str, Any]) -> bool:
+    if values["network"] != "none":
+        return bool(values["network"] != "host")
+    if keyword == "max_connections":
+        return bool(values["forward"] or values["publish"])
+    return keyword in _PORTS
+
+
+def _refuse_or_drop(
+    merger: Merger, keyword: str, needs: str = "--allow-host, or --network proxy or bridge"
+) -> None:
+    """A file may be for many runs, and a later source may choose another mode."""
+    values, ranks = merger.values, merger.ranks
+    overruled = ranks.get("network", -1) > ranks[keyword]
+    if values["level"] == 0 and keyword in (*_DENIALS, "allow_hosts"):
+        return  # which is refused like all that needs isolation
+    if values["network"] == "host" and (keyword in _DENIALS or not overruled):
+        merger.conflict(keyword, "network", "no gateway stands before the host's network")
+    if keyword == "allow_hosts" and not overruled:
+        merger.conflict(keyword, "network", "no host can be reached without one")
+    if merger.origins[keyword].rpartition(" + ")[2] in ("flag", "keyword"):
+        raise PolicyError(f"{merger.cite(keyword)} needs {needs}")
+    if values["level"] == 0 or keyword in ("allow_hosts", *_PORTS) or values["network"] != "none":
+        values[keyword] = SETTINGS[keyword].default
+        del ranks[keyword], merger.origins[keyword]
+
+
+def unapproved(values: dict[str, Any], layers: list[Layer]) -> tuple[str, ...]:
+    """The access in force that neither the caller nor the configuration gave, spelt as flags."""
+    found = []
+    for keyword in {"none": _PORTS, "host": ()}.get(values["network"], _ACCESS):
+        setting, value = SETTINGS[keyword], values[keyword]
+        # The mode proxy gives no access by itself.
+        if value == setting.default or (keyword, value) == ("network", "proxy"):
+            continue
+        own = [
+            each.values[keyword] for each in layers if keyword in each.values and not each.is_policy
+        ]
+        if setting.kind.repeated:
+            asked = [item for item in value if not any(item in each for each in own)]
+            found += [f"{setting.flag} {item}" for item in asked]
+        elif value not in own[-1:]:
+            found.append(f"{setting.flag} {setting.kind.spell(value)}".removesuffix(" True"))
+    return tuple(found)
