@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import BinaryIO, NamedTuple
 
 from nsbox.errors import PolicyError
+from nsbox.images.store import Image, Store
+from nsbox.plan.paths import within
 from nsbox.policy.layers import Effective
 
 
@@ -18,4 +21,36 @@ class Chosen(NamedTuple):
 
 def choose(effective: Effective) -> Chosen | None:
     """Called if the policy names an image or requires signed ones."""
-    raise PolicyError("there is no such image")
+    files, images = effective.policy.filesystem, effective.policy.images
+    if files.rootfs:
+        origin = effective.origins["require_signed"]
+        raise PolicyError(
+            f"rootfs {files.rootfs}: signed images are required ({origin}), and a folder has no "
+            "signature; import and sign it"
+        )
+    if not files.image:  # the host's own programs are the administrator's choice already
+        return None
+    image = Store().open(files.image)
+    try:
+        if images.require_signed:
+            _check_signed(image, images.allowed_signers)
+    except BaseException:
+        image.hold.close()
+        raise
+    cwd = _reachable(image.description.cwd, files.tmpfs)
+    return Chosen(image.rootfs, image.description.env, cwd, image.label, image.hold)
+
+
+def _check_signed(image: Image, allowed_signers: str | None) -> None:
+    from nsbox.images import trust
+
+    if not allowed_signers:
+        raise PolicyError(trust.NO_SIGNERS)
+    if not trust.signers(image, allowed_signers):
+        why = trust.why_untrusted(image, allowed_signers)
+        raise PolicyError(f"signed images are required, and {why}")
+
+
+def _reachable(cwd: str | None, scratch: Iterable[str]) -> str | None:
+    """A tmpfs starts empty, so of a folder within one only the top is there."""
+    return cwd and max((top for top in scratch if within(cwd, top)), key=len, default=cwd)

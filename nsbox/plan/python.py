@@ -87,7 +87,7 @@ def _check_installation(prefix: str, tree: Tree) -> None:
     if prefix == "/" or not (library and has("bin/python*", "bin/pypy*")):
         raise ValueError(f"it leads to {prefix}, which is not a Python installation")
     if tree.rootfs and prefix == "/usr":
-        raise ValueError("it needs the host's /usr, which --rootfs replaces")
+        raise ValueError("it needs the host's /usr, which an image or --rootfs replaces")
 
 
 def _inside(path: str, shares: Shares) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from nsbox.errors import PolicyError
 from nsbox.linux.mounts import RDONLY
 from nsbox.plan.paths import Trace, rebase, trace, within
-from nsbox.plan.tree import READ_ONLY, Tree
+from nsbox.plan.tree import READ_ONLY, Rootfs, Tree
 from nsbox.policy.model import Filesystem
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class Shares:
         self.workspace = workspace_of(files)
         self.workspace_dest = self.workspace.real if self.workspace and level < 2 else WORKSPACE
         rootfs = _folder("rootfs", files.rootfs, files)
-        self.rootfs = rootfs.real if rootfs else None
+        self.rootfs = Rootfs(rootfs.real, stored=bool(files.image)) if rootfs else None
         self.frozen = [rootfs] if rootfs else []
 
     def place_workspace(self, tree: Tree) -> None:

@@ -11,7 +11,7 @@ from nsbox import folders
 from nsbox.linux import kernelfs
 from nsbox.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
 from nsbox.plan import paths
-from nsbox.plan.tree import Tree
+from nsbox.plan.tree import Rootfs, Tree
 from nsbox.policy.values import Tmpfs
 
 _PROGRAMS = "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"
@@ -43,7 +43,9 @@ class Furniture(NamedTuple):
     hosts_etc: bool  # level 1
 
 
-def new_tree(rootfs: str | None, furniture: Furniture) -> Tree:
+def new_tree(rootfs: Rootfs | None, furniture: Furniture) -> Tree:
+    if rootfs and rootfs.stored:
+        return _on_image(rootfs, furniture).copy()
     if rootfs:
         return _furnished(Tree(rootfs), furniture)
     etc_changed = os.stat("/etc").st_mtime_ns  # as it does when a package comes or goes
@@ -56,6 +58,14 @@ def _on_host_usr(etc_changed: int, furniture: Furniture) -> Tree:
     tree.add("link", "/var/run", b"/run")
     for path, source in _host_entries(furniture.hosts_etc).items():
         tree.include(path, source)
+    return _furnished(tree, furniture)
+
+
+@lru_cache(maxsize=16)
+def _on_image(rootfs: Rootfs, furniture: Furniture) -> Tree:
+    tree = Tree(rootfs)
+    if os.path.isdir(ready := f"{os.path.dirname(rootfs.path)}/etc"):  # see images/etc.py
+        tree.include("/etc", ready)
     return _furnished(tree, furniture)
 
 
@@ -74,13 +84,22 @@ def _furnished(tree: Tree, furniture: Furniture) -> Tree:
     for path, target in _LINKS.items():
         tree.add("link", path, target.encode())
     if not furniture.hosts_etc:
-        tree.add("link", "/etc/mtab", b"/proc/self/mounts")
-        for name, template in _skeleton().items():
-            tree.add("file", f"/etc/{name}", template.format(**furniture._asdict()).encode())
+        identity = furniture.uid, furniture.gid, furniture.hostname
+        for name, (kind, content) in generated_etc(*identity).items():
+            tree.add(kind, f"/etc/{name}", content)
     # glibc counts the online CPUs here, and with it Python's os.cpu_count and its process pools.
     for name, cpus in (_cpu_lists() | ({"online": f"0-{threads - 1}"} if threads else {})).items():
         tree.add("file", f"{_CPUS}/{name}", f"{cpus}\n".encode())
     return tree
+
+
+def generated_etc(uid: int, gid: int, hostname: str) -> dict[str, tuple[str, bytes]]:
+    """By name: whether it is a file or a link, and its content."""
+    files = {
+        name: ("file", template.format(uid=uid, gid=gid, hostname=hostname).encode())
+        for name, template in _skeleton().items()
+    }
+    return {"mtab": ("link", b"/proc/self/mounts"), **files}
 
 
 @cache

@@ -7,11 +7,13 @@ that the base lacks, that folder is rebuilt from its children, so the base never
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from nsbox.linux.mounts import NODEV, NOSUID, RDONLY
+from nsbox.linux.paths import read_regular
 from nsbox.plan import paths
 
 if TYPE_CHECKING:
@@ -21,15 +23,20 @@ READ_ONLY = RDONLY | NOSUID | NODEV
 _MOUNTS = "bind", "tmpfs", "proc", "devpts"
 
 
+class Rootfs(NamedTuple):
+    path: str
+    stored: bool  # it is an image's, and so never changes
+
+
 class Tree:
-    def __init__(self, rootfs: str | None) -> None:
+    def __init__(self, rootfs: Rootfs | None) -> None:
         self.rootfs = rootfs
         self._base: dict[str, str] = {}  # sandbox path: host path
         self._own: dict[str, list[Op]] = {}  # sandbox path: its operation, and any that follow it
         self._original: Tree | None = None
-        for name in os.listdir(rootfs) if rootfs else ():
-            if name not in ("dev", "sys"):
-                self._base[f"/{name}"] = os.path.join(rootfs or "", name)
+        if rootfs:
+            names = set(os.listdir(rootfs.path)) - {"dev", "sys"}
+            self._base = {f"/{name}": f"{rootfs.path}/{name}" for name in names}
 
     def copy(self) -> Tree:
         twin = Tree(None)
@@ -124,26 +131,45 @@ class Tree:
                     below.setdefault(parent, []).append(path)
                     parent = parent.rpartition("/")[0]
         for path, source in self._base.items():
-            entries |= {place: [op] for place, op in self._place(path, source, below)}
+            entries |= dict(self._place(path, source, below))
         return [op for path in sorted(entries) for op in entries[path]]  # parents first
 
     def _place(
         self, path: str, source: str, below: dict[str, list[str]]
-    ) -> Iterator[tuple[str, Op]]:
+    ) -> Iterator[tuple[str, list[Op]]]:
         if path in self._own or self.mount_over(path):
             return
         if (target := paths.host_link(source)) is not None:
-            yield path, ("link", os.fsencode(path), os.fsencode(target))
+            yield path, [("link", os.fsencode(path), os.fsencode(target))]
         elif all(self._fits(own, source + own[len(path) :]) for own in below.get(path, ())):
-            opener = "plain" if self.rootfs else "init"
-            yield path, ("bind", os.fsencode(path), os.fsencode(source), READ_ONLY, opener)
+            yield (
+                path,
+                [("bind", os.fsencode(path), os.fsencode(source), READ_ONLY, self._opener())],
+            )
+            yield from ((own, []) for own in below.get(path, ()) if self._kind(own) not in _MOUNTS)
         elif os.path.isdir(source):
             for name in os.listdir(source):
                 yield from self._place(f"{path}/{name}", f"{source}/{name}", below)
 
+    def _opener(self) -> Opener:
+        """An image's files are the sandbox user's, whether or not the caller is root."""
+        return "init" if not self.rootfs else "own" if self.rootfs.stored else "plain"
+
     def _fits(self, path: str, shown: str) -> bool:
-        """Whether the base has a mount point for this entry."""
+        """Whether the base has a mount point for this entry, or an image the entry itself."""
         kind, _, *arguments = self._own[path][0]
-        if kind not in _MOUNTS or os.path.islink(shown) or not os.path.exists(shown):
+        if kind not in _MOUNTS:
+            return bool(self.rootfs and self.rootfs.stored) and _holds(shown, kind, arguments[0])
+        if os.path.islink(shown) or not os.path.exists(shown):
             return False
         return os.path.isdir(shown) == (kind != "bind" or os.path.isdir(arguments[0]))
+
+
+def _holds(shown: str, kind: str, content: bytes) -> bool:
+    if kind == "link":
+        return paths.host_link(shown) == os.fsdecode(content)
+    try:
+        public = os.lstat(shown).st_mode & stat.S_IROTH
+        return bool(public) and read_regular(os.fsencode(shown), len(content) + 1) == content
+    except OSError:
+        return False

@@ -1,0 +1,52 @@
+"""A copy of an image's /etc that already holds the files that nsbox generates by default.
+
+Laying those over the original takes a mount for each of its other entries, which would double the
+time of a start. The copy takes one. A run compares the generated files, so they need no trust.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from nsbox.plan import system
+from nsbox.policy.model import Process
+from nsbox.workspace.copying import TreeCopy
+from nsbox.workspace.folder import Folder, is_dir, remove_tree
+
+
+def _generated() -> dict[str, tuple[str, bytes]]:
+    default = Process()
+    return system.generated_etc(default.uid, default.gid, default.hostname)
+
+
+def generated_names() -> set[str]:
+    return set(_generated())
+
+
+def prepare(image: str) -> None:
+    with Folder(image) as folder:
+        if not (info := folder.stat("rootfs/etc")) or not is_dir(info):
+            return
+        TreeCopy(folder, folder, None).copy("rootfs/etc", "etc", info)
+    furnish(f"{image}/etc")
+
+
+def furnish(path: str) -> None:
+    """Put the generated files into this folder, in place of whatever has their names."""
+    with Folder(path) as folder, folder.dir("") as fd:
+        mode = stat.S_IMODE(os.fstat(fd).st_mode)
+        os.fchmod(fd, 0o700)
+        for name, (kind, content) in _generated().items():
+            if is_dir(info := folder.stat(name)):
+                os.chmod(name, 0o700, dir_fd=fd)
+                remove_tree(f"{path}/{name}")
+            elif info:
+                os.unlink(name, dir_fd=fd)
+            if kind == "link":
+                os.symlink(content, name, dir_fd=fd)
+                continue
+            with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=fd), "wb") as file:
+                os.fchmod(file.fileno(), 0o644)
+                file.write(content)
+        os.fchmod(fd, mode)

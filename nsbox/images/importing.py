@@ -1,0 +1,120 @@
+"""`image import`: telling what a source is, and unpacking it into a draft."""
+
+from __future__ import annotations
+
+import os
+import stat
+import sys
+from contextlib import suppress
+from functools import partial
+
+from nsbox.errors import PolicyError
+from nsbox.images import archive, drafts, oci
+from nsbox.images.drafts import Draft, Origin
+from nsbox.images.progress import Progress
+from nsbox.images.store import Store, Version, check_name
+from nsbox.images.writer import Limits, Writer
+from nsbox.plan.paths import within
+from nsbox.text import printable
+from nsbox.workspace.folder import Folder, is_dir, join
+
+_KERNELS = "proc", "sys", "dev"  # in a chroot that is in use, these are mounts
+
+
+def import_image(
+    source: str, name: str, tag: str | None, limits: Limits, progress: Progress
+) -> Version:
+    """`source` is a folder, an archive, or - for one on stdin."""
+    check_name(name)
+    with drafts.new(Store()) as draft:
+        label = "stdin" if source == "-" else printable(os.path.abspath(source))
+        if source != "-" and os.path.isdir(source):
+            origin = from_folder(os.path.realpath(source), label, tag, draft, limits, progress)
+        else:
+            origin = _from_archive(source, label, tag, draft, limits, progress)
+        return draft.publish(name, origin, progress)
+
+
+def _from_archive(
+    source: str, label: str, tag: str | None, draft: Draft, limits: Limits, progress: Progress
+) -> Origin:
+    try:
+        file = sys.stdin.buffer if source == "-" else open(source, "rb")  # noqa: SIM115
+    except OSError as error:
+        raise PolicyError(f"{label}: {error.strerror}") from None
+    if file.isatty():
+        raise PolicyError(f"{label} is a terminal, not an archive")
+    progress.begin(f"reading {label}")
+    with file, Writer(draft.rootfs, limits, progress) as writer:
+        archive.unpack(file, label, writer)
+        with Folder(draft.rootfs) as folder:
+            if not oci.Layout(folder, label).holds_images():
+                _check_root(folder, label, tag)
+                finish(writer)
+                return Origin(label)
+    os.rename(draft.rootfs, outer := f"{draft.path}/source")
+    return from_folder(outer, label, tag, draft, limits, progress)
+
+
+def from_folder(
+    path: str, label: str, tag: str | None, draft: Draft, limits: Limits, progress: Progress
+) -> Origin:
+    with Folder(path) as folder, Writer(draft.rootfs, limits, progress) as writer:
+        layout, origin = oci.Layout(folder, label), Origin(label)
+        if layout.holds_images():
+            image = layout.choose(tag)
+            origin = Origin(label, image.env, image.cwd, image.digests)
+            layout.unpack(image, writer)
+        elif within(draft.path, path):
+            raise PolicyError(f"{label} holds nsbox's state folder, so it cannot be copied there")
+        else:
+            _check_root(folder, label, tag)
+            progress.begin(f"copying {label}")
+            copy(folder, writer)
+        finish(writer, origin.cwd)
+    return origin
+
+
+def _check_root(folder: Folder, label: str, tag: str | None) -> None:
+    if tag is not None:
+        raise PolicyError(f"{label} is a plain root file system, which has no tags")
+    if not folder.entries(""):
+        raise PolicyError(f"{label} is empty")
+
+
+def finish(writer: Writer, cwd: str | None = None) -> None:
+    if cwd:
+        with suppress(NotADirectoryError):  # a run says so, and can name another
+            writer.ensure_folder(cwd[1:])  # as Docker would at the start
+    writer.finish()
+    for what, count in writer.dropped.items():
+        writer.progress.note(f"dropped {what}: {count}")
+
+
+def copy(folder: Folder, writer: Writer) -> None:
+    first_names: dict[tuple[int, int], str] = {}
+    pending = [("", top := os.fstat(folder.fd))]
+    while pending:
+        path, info = pending.pop()
+        try:
+            if is_dir(info):
+                writer.folder(path, info.st_mode if path else 0o755, info.st_mtime_ns)
+                if path not in _KERNELS or info.st_dev == top.st_dev:
+                    pending += [(join(path, n), each) for n, each in folder.entries(path).items()]
+            elif (first := first_names.setdefault((info.st_dev, info.st_ino), path)) != path:
+                writer.hard_link(path, first)
+            else:
+                _copy_entry(folder, path, info, writer)
+        except OSError as error:
+            raise PolicyError(f"cannot copy {folder.path}/{path}: {error.strerror}") from None
+
+
+def _copy_entry(folder: Folder, path: str, info: os.stat_result, writer: Writer) -> None:
+    if stat.S_ISLNK(info.st_mode):
+        writer.symlink(path, folder.readlink(path), info.st_mtime_ns)
+    elif stat.S_ISREG(info.st_mode):
+        with folder.open(path) as file:
+            chunks = iter(partial(file.read, archive.CHUNK), b"")
+            writer.file(path, info.st_mode, info.st_mtime_ns, info.st_size, chunks)
+    else:
+        writer.special(path)

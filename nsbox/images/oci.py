@@ -1,0 +1,252 @@
+"""Container images in a folder: an OCI layout, what `docker save` writes, or skopeo's `dir`."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from typing import Annotated, BinaryIO, NamedTuple, TypeVar
+
+import msgspec
+
+from nsbox.errors import PolicyError
+from nsbox.images import archive
+from nsbox.images.store import digest_of
+from nsbox.images.writer import Writer, resolve
+from nsbox.workspace.folder import Folder
+
+_T = TypeVar("_T")
+_LARGEST = 8 << 20  # of a JSON document
+_MOST_MANIFESTS = 1000
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_TAGS = "org.opencontainers.image.ref.name", "io.containerd.image.name"
+
+Digest = Annotated[str, msgspec.Meta(pattern=r"^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})\Z")]
+
+
+class _Platform(msgspec.Struct):
+    os: str = "linux"
+    architecture: str = ""
+    variant: str | None = None
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, [self.os, self.architecture, self.variant]))
+
+    def runs_here(self) -> bool:
+        machine = os.uname().machine
+        return self.os == "linux" and self.architecture in (machine, _ARCHITECTURES.get(machine))
+
+
+class _Descriptor(msgspec.Struct):
+    digest: Digest
+    size: int
+    platform: _Platform | None = None
+    annotations: dict[str, str] | None = None
+
+
+class _Manifest(msgspec.Struct):
+    """Or an index, which has `manifests`."""
+
+    manifests: list[_Descriptor] | None = None
+    config: _Descriptor | None = None
+    layers: list[_Descriptor] | None = None
+
+
+class _Saved(msgspec.Struct, rename="pascal"):
+    config: str
+    layers: list[str] | None
+    repo_tags: list[str] | None = None
+
+
+class _Process(msgspec.Struct, rename="pascal"):
+    env: list[str] | None = None
+    working_dir: str | None = None
+
+
+class _Layers(msgspec.Struct):
+    diff_ids: list[Digest] | None = None
+
+
+class _Config(_Platform):
+    config: _Process | None = None
+    rootfs: _Layers | None = None
+
+
+class _Blob(NamedTuple):
+    path: str
+    digest: str | None = None
+    size: int | None = None
+
+
+class Candidate(NamedTuple):
+    tags: list[str]
+    platform: _Platform
+    config: _Config | None = None  # None if it is for another machine
+    layers: tuple[_Blob, ...] = ()
+    digests: tuple[str, ...] = ()  # of its manifest and the indexes above
+
+    @property
+    def env(self) -> dict[str, str]:
+        process = self.config and self.config.config
+        entries = (process.env if process else None) or []
+        if bad := [entry for entry in entries if "\0" in entry or entry.find("=") < 1]:
+            raise PolicyError(f"the image's variable {bad[0][:80]!r} is not NAME=VALUE")
+        return dict(entry.split("=", 1) for entry in entries)
+
+    @property
+    def cwd(self) -> str | None:
+        process = self.config and self.config.config
+        if not (process and process.working_dir):
+            return None
+        if "\0" in process.working_dir:
+            raise PolicyError("the image's working directory has a NUL character")
+        return os.path.normpath("/" + process.working_dir.lstrip("/"))
+
+
+class Layout:
+    def __init__(self, folder: Folder, label: str) -> None:
+        self._folder, self._label = folder, label
+        self._is_oci = self._has("oci-layout")
+        self._is_skopeos = self._starts("version", rb"Directory Transport Version")
+        self._is_dockers = self._starts("manifest.json", rb'(?s)\s*\[\s*\{.*"(Config|Layers)"')
+        self._seen = 0
+
+    def holds_images(self) -> bool:
+        """If not, the folder is a root file system itself."""
+        return self._is_oci or self._is_skopeos or self._is_dockers
+
+    def choose(self, tag: str | None) -> Candidate:
+        found = list(self._saved()) if self._is_dockers else []
+        if self._is_skopeos:
+            content = self._read(_Blob("manifest.json"))
+            manifest = self._decode("manifest.json", content, _Manifest)
+            found += self._below(manifest, [], (digest_of(content),))
+        # Newer Dockers write both, and only the index has every architecture.
+        if self._is_oci and not any(each.config and _has_tag(each, tag) for each in found):
+            found += self._below(self._load(_Blob("index.json"), _Manifest), [], ())
+        tagged = [each for each in found if _has_tag(each, tag)]
+        usable = [each for each in tagged if each.config]
+        tags = ", ".join(sorted({tag for each in found for tag in each.tags})[:20]) or "none"
+        if not tagged:
+            wanted = f"tagged {tag}; its tags: {tags}" if tag else "at all"
+            raise PolicyError(f"{self._label} has no image {wanted}")
+        if not usable:
+            others = ", ".join(sorted({str(each.platform) for each in tagged}))
+            raise PolicyError(f"{self._label} is for {others}, not for this {os.uname().machine}")
+        # The lowest variant runs on every such processor.
+        first = min(usable, key=lambda each: each.platform.variant or "")
+        for other in usable:
+            a_variant = other.tags == first.tags and other.platform != first.platform
+            if not a_variant and other.config != first.config:
+                raise PolicyError(f"{self._label} has several images; pick with --tag: {tags}")
+        return first
+
+    def unpack(self, image: Candidate, writer: Writer) -> None:
+        assert image.config and image.config.rootfs
+        digests = image.config.rootfs.diff_ids or []
+        if len(digests) != len(image.layers):
+            counts = f"{len(image.layers)} layers, but digests for {len(digests)}"
+            raise PolicyError(f"{self._label} has {counts}")
+        for number, (blob, digest) in enumerate(zip(image.layers, digests, strict=True), 1):
+            writer.progress.begin(f"unpacking layer {number} of {len(digests)}")
+            writer.next_layer()
+            with self._open(blob) as file:
+                archive.unpack(file, f"{self._label}: layer {number}", writer, digest)
+
+    def _saved(self) -> Iterator[Candidate]:
+        for saved in self._load(_Blob("manifest.json"), list[_Saved])[:_MOST_MANIFESTS]:
+            # Its name is its digest. A layer's need not be: the configuration has those.
+            named = re.search(r"([0-9a-f]{64})(\.json)?\Z", saved.config)
+            config = self._load(_Blob(saved.config, named and f"sha256:{named[1]}"), _Config)
+            layers = tuple(map(_Blob, saved.layers or ()))
+            yield _candidate(saved.repo_tags or [], config, config, layers, ())
+
+    def _below(
+        self,
+        manifest: _Manifest,
+        tags: list[str],
+        digests: tuple[str, ...],
+        platform: _Platform | None = None,
+    ) -> Iterator[Candidate]:
+        if manifest.config:
+            config = self._load(self._blob(manifest.config), _Config)
+            layers = tuple(map(self._blob, manifest.layers or ()))
+            yield _candidate(tags, platform or config, config, layers, digests)
+        elif manifest.manifests is None and digests:
+            raise PolicyError(f"{self._label} has a manifest in an old or unknown format")
+        for entry in manifest.manifests or ():
+            self._seen += 1
+            if self._seen > _MOST_MANIFESTS or len(digests) > 8:
+                raise PolicyError(f"{self._label} has too many manifests")
+            names = tags or [v for key, v in (entry.annotations or {}).items() if key in _TAGS]
+            if entry.platform and not entry.platform.runs_here():  # its blobs may well be absent
+                yield Candidate(names, entry.platform)
+            else:
+                inner = self._load(self._blob(entry), _Manifest)
+                yield from self._below(inner, names, (*digests, entry.digest), entry.platform)
+
+    def _blob(self, descriptor: _Descriptor) -> _Blob:
+        algorithm, _, value = descriptor.digest.partition(":")
+        path = value if self._is_skopeos else f"blobs/{algorithm}/{value}"
+        return _Blob(path, descriptor.digest, descriptor.size)
+
+    def _has(self, path: str) -> bool:
+        return self._folder.stat(path) is not None
+
+    def _starts(self, path: str, pattern: bytes) -> bool:
+        try:
+            return bool(re.match(pattern, self._folder.read(path, 65536)))
+        except OSError:
+            return False
+
+    def _open(self, blob: _Blob) -> BinaryIO:
+        """Checked against its digest. `docker save` links layers that repeat."""
+        where = f"{self._label}: {blob.path[:200]}"
+        try:
+            file = self._folder.open(resolve(self._folder, blob.path).real)
+        except (OSError, ValueError) as error:
+            raise PolicyError(f"{where}: {getattr(error, 'strerror', error)}") from None
+        if blob.digest:
+            algorithm, _, value = blob.digest.partition(":")
+            found = hashlib.file_digest(file, algorithm).hexdigest()  # type: ignore[call-overload]
+            if found != value or blob.size not in (None, file.tell()):
+                file.close()
+                raise PolicyError(f"{where} does not match its digest or size")
+            file.seek(0)
+        return file
+
+    def _read(self, blob: _Blob) -> bytes:
+        with self._open(blob) as file:
+            content = file.read(_LARGEST + 1)
+        if len(content) > _LARGEST:
+            raise PolicyError(f"{self._label}: {blob.path[:200]} is too large for a manifest")
+        return content
+
+    def _load(self, blob: _Blob, kind: type[_T]) -> _T:
+        return self._decode(blob.path, self._read(blob), kind)
+
+    def _decode(self, path: str, content: bytes, kind: type[_T]) -> _T:
+        try:
+            return msgspec.json.decode(content, type=kind)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise PolicyError(f"{self._label}: {path[:200]} is malformed: {error}") from None
+
+
+def _candidate(
+    tags: list[str],
+    claimed: _Platform,
+    config: _Config,
+    layers: tuple[_Blob, ...],
+    digests: tuple[str, ...],
+) -> Candidate:
+    platform = _Platform(config.os, config.architecture, claimed.variant)
+    usable = platform.runs_here() and config.rootfs is not None
+    return Candidate(tags, platform, config if usable else None, layers, digests)
+
+
+def _has_tag(candidate: Candidate, tag: str | None) -> bool:
+    """`app:1` and `1` both match `host/team/app:1`."""
+    return tag is None or any(
+        f"/{each}".endswith((f"/{tag}", f":{tag}")) for each in candidate.tags
+    )

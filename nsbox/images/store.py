@@ -1,0 +1,183 @@
+"""Finding an image in the state folder and holding on to it. `drafts` makes the changes.
+
+images/format                 the version of this layout
+images/names/NAME             the versions of one name, the current one last
+images/sha256/HEX/image.json  a `Description`, of which HEX is the digest
+                  files       the listing, whose digest is in image.json
+                  rootfs/     the files
+                  etc/        see `etc`
+                  signatures/ of image.json
+images/drafts/                work in progress
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import re
+from typing import BinaryIO, NamedTuple, Self
+
+import msgspec
+
+from nsbox import folders, state, text
+from nsbox.errors import PolicyError, SetupError
+
+FORMAT = b"1\n"
+_NAME = r"[A-Za-z0-9][A-Za-z0-9_.:/+-]{0,199}"
+_DIGEST = r"sha256:[0-9a-f]{64}"
+
+
+class Description(msgspec.Struct, frozen=True, kw_only=True):
+    """All that decides how an image behaves, and nothing about when or where it was made."""
+
+    listing: str
+    files: int
+    size: int
+    env: dict[str, str]
+    cwd: str | None
+
+
+class Version(msgspec.Struct, frozen=True, kw_only=True):
+    digest: str
+    created: str
+    source: str
+    source_digests: list[str] = []  # of the OCI manifests that it came from
+    recipe: str | None = None  # the digest of all that went into the build
+
+
+class Reference(NamedTuple):
+    name: str
+    pin: str | None = None
+
+
+class Image(msgspec.Struct, frozen=True):
+    """Cannot be removed until `hold` is closed."""
+
+    name: str
+    version: Version
+    folder: str
+    description: Description
+    document: bytes  # image.json
+    hold: BinaryIO
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}@{self.version.digest}"
+
+    @property
+    def rootfs(self) -> str:
+        return f"{self.folder}/rootfs"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.hold.close()
+
+
+class DamagedError(SetupError):
+    """Something in the store is not as nsbox left it."""
+
+
+def digest_of(content: bytes) -> str:
+    return f"sha256:{hashlib.sha256(content).hexdigest()}"
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(_NAME, name) or name.lower() == "none":
+        raise PolicyError(
+            f"{name[:210]!r} cannot name an image: use up to 200 letters, digits and _.:/+-, "
+            "starting with a letter or digit, and not `none`"
+        )
+    return name
+
+
+def parse(reference: str) -> Reference:
+    name, at, pin = reference.partition("@")
+    if at and not re.fullmatch(_DIGEST, pin):
+        raise PolicyError(f"image {reference[:300]}: a pin is @sha256: and 64 hexadecimal digits")
+    return Reference(check_name(name), pin or None)
+
+
+class Store:
+    def __init__(self) -> None:
+        self.path = state.folder("images")
+        try:
+            with open(f"{self.path}/format", "rb", buffering=0) as file:
+                found = file.read(100)
+        except FileNotFoundError:  # nothing was ever stored
+            return
+        if found != FORMAT:
+            raise SetupError(
+                f"{self.path} is not of format {int(FORMAT)}; a newer nsbox may have written it"
+            )
+
+    def record_of(self, name: str) -> str:
+        return f"{self.path}/names/{name.replace('/', '%')}"
+
+    def folder_of(self, digest: str) -> str:
+        return f"{self.path}/{digest.replace(':', '/')}"
+
+    def names(self) -> list[str]:
+        folder = f"{self.path}/names"
+        found = os.listdir(folder) if os.path.isdir(folder) else []
+        return sorted(name.replace("%", "/") for name in found)
+
+    def versions(self, name: str) -> list[Version]:
+        path = self.record_of(name)
+        try:
+            with open(path, "rb", buffering=0) as file:
+                versions = msgspec.json.decode(file.read(), type=list[Version])
+            if not all(re.fullmatch(_DIGEST, version.digest) for version in versions):
+                raise ValueError("a digest is malformed")
+        except FileNotFoundError:
+            return []
+        except (ValueError, msgspec.DecodeError) as error:
+            remedy = f"drop it with `nsbox image rm {name}`"
+            raise DamagedError(f"{path} is damaged ({error}); {remedy}") from None
+        return versions
+
+    def matching(self, reference: Reference) -> list[Version]:
+        """The versions that a reference covers, the current one last. Never none."""
+        name, pin = reference
+        if not (versions := self.versions(name)):
+            hint = text.nearest(name, self.names()) or "; see `nsbox image list`"
+            if os.path.exists(folders.shipped("rootfs", f"{name}.json")):
+                hint = f"; make it with `nsbox image build {name}`"
+            raise PolicyError(f"there is no image {name}{hint}")
+        if not (found := [v for v in versions if pin in (None, v.digest, *v.source_digests)]):
+            raise PolicyError(f"the image {name} has no version {pin}; it is {versions[-1].digest}")
+        return found
+
+    def open(self, reference: str) -> Image:
+        wanted = parse(reference)
+        for _ in range(3):  # it can be removed or repaired between the look-up and the lock
+            version = self.matching(wanted)[-1]
+            if image := self._hold(wanted.name, version):
+                return image
+        raise _damaged(wanted.name, "it is missing")
+
+    def _hold(self, name: str, version: Version) -> Image | None:
+        folder = self.folder_of(version.digest)
+        try:
+            hold = open(f"{folder}/image.json", "rb", buffering=0)  # noqa: SIM115
+        except FileNotFoundError:
+            return None
+        try:
+            fcntl.flock(hold, fcntl.LOCK_SH)
+            if not os.path.samestat(os.fstat(hold.fileno()), os.stat(hold.name)):
+                raise FileNotFoundError
+            if digest_of(document := hold.read()) != version.digest:
+                raise _damaged(name, "it was changed")
+            description = msgspec.json.decode(document, type=Description)
+        except BaseException as error:
+            hold.close()
+            if isinstance(error, FileNotFoundError):
+                return None
+            raise
+        return Image(name, version, folder, description, document, hold)
+
+
+def _damaged(name: str, how: str) -> DamagedError:
+    return DamagedError(f"cannot use the image.json of {name}: {how}; import or build it again")

@@ -1,0 +1,86 @@
+"""Signatures, made and checked by `ssh-keygen -Y`. What is signed is image.json."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import subprocess
+import tempfile
+import time
+from functools import lru_cache
+
+from nsbox import state
+from nsbox.errors import PolicyError
+from nsbox.images import programs
+from nsbox.images.store import Image
+
+NAMESPACE = "nsbox-image"  # so that no signature made for git or a file counts
+NO_SIGNERS = "signed images are required, but images.allowed_signers is not set"
+_LARGEST = 65536
+_RECHECK = 60  # seconds, since a signer can expire with no file changing
+
+
+def _keygen(*arguments: str, message: bytes | None = b"") -> subprocess.CompletedProcess[bytes]:
+    command = [programs.find("ssh-keygen"), "-Y", *arguments]
+    return subprocess.run(command, input=message, capture_output=True, check=False)
+
+
+def sign(image: Image, key: str) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        # From a file, which leaves the terminal free for a passphrase.
+        state.write(path := f"{folder}/image.json", image.document)
+        done = _keygen("sign", "-f", os.path.abspath(key), "-n", NAMESPACE, path, message=None)
+        if done.returncode:
+            raise PolicyError(f"cannot sign with {key}: {programs.complaint(done.stderr)}")
+        return attach(image, f"{path}.sig")
+
+
+def attach(image: Image, path: str) -> bytes:
+    """Keep a signature, by whomever, if it is one of this image."""
+    with open(path, "rb") as file:
+        signature = file.read(_LARGEST)
+    with tempfile.NamedTemporaryFile() as copy:  # the original may be a pipe
+        copy.write(signature)
+        copy.flush()
+        done = _keygen("check-novalidate", "-n", NAMESPACE, "-s", copy.name, message=image.document)
+    if done.returncode:
+        raise PolicyError(f"{path} is not a signature of {image.label}")
+    state.make_private(folder := f"{image.folder}/signatures")
+    state.write(f"{folder}/{hashlib.sha256(signature).hexdigest()}.sig", signature)
+    return signature
+
+
+def signatures(folder: str) -> list[str]:
+    """Those of the image in this folder of the store."""
+    top = f"{folder}/signatures"
+    names = sorted(os.listdir(top)) if os.path.isdir(top) else []
+    return [f"{top}/{name}" for name in names if name.endswith(".sig")]
+
+
+def signers(image: Image, allowed_signers: str) -> list[str]:
+    """The allowed signers who have signed it."""
+    try:
+        with open(allowed_signers, "rb") as file:
+            allowed = file.read()
+    except OSError as error:
+        raise PolicyError(f"allowed signers {allowed_signers}: {error.strerror}") from None
+    period = int(time.time() // _RECHECK)
+    paths = signatures(image.folder)
+    return sorted({who for path in paths for who in _check(image.document, path, allowed, period)})
+
+
+@lru_cache(maxsize=64)
+def _check(document: bytes, signature: str, allowed: bytes, period: int) -> list[str]:
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(allowed)
+        file.flush()
+        common = "-f", file.name, "-s", signature
+        claimed = os.fsdecode(_keygen("find-principals", *common).stdout).splitlines()
+        verify = "verify", *common, "-n", NAMESPACE, "-I"
+        return [who for who in claimed if not _keygen(*verify, who, message=document).returncode]
+
+
+def why_untrusted(image: Image, allowed_signers: str) -> str:
+    if signatures(image.folder):
+        return f"no signer in {allowed_signers} has signed {image.label}"
+    return f"{image.label} is not signed; see `nsbox image sign`"
