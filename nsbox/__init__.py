@@ -3,21 +3,30 @@
 __version__ = "0.1.0"
 __all__ = [
     "ApprovalError",
+    "AsyncProcess",
+    "AsyncSandbox",
     "Change",
     "CommandError",
+    "Commit",
     "Error",
     "PolicyError",
+    "Pool",
+    "Process",
     "QuarantineError",
     "Result",
+    "Sandbox",
+    "SandboxError",
     "SetupError",
     "Usage",
     "Violation",
+    "arun",
     "run",
 ]
 
 # The helper processes import this package too and must stay small, so names load on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from nsbox.aio import AsyncProcess, AsyncSandbox, arun
     from nsbox.api import run
     from nsbox.errors import (
         ApprovalError,
@@ -25,15 +34,21 @@ if TYPE_CHECKING:
         Error,
         PolicyError,
         QuarantineError,
+        SandboxError,
         SetupError,
     )
-    from nsbox.result import Change, Result, Usage, Violation
+    from nsbox.pool import Pool
+    from nsbox.process import Process
+    from nsbox.result import Change, Commit, Result, Usage, Violation
+    from nsbox.sandbox import Sandbox
 else:
+    _HOMES = {"run": "api", "Pool": "pool", "Process": "process", "Sandbox": "sandbox"}
+    _HOMES |= dict.fromkeys(["arun", "AsyncProcess", "AsyncSandbox"], "aio")
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'nsbox' has no attribute {name!r}")
-        home = "api" if name == "run" else "errors" if name.endswith("Error") else "result"
+        home = _HOMES.get(name, "errors" if name.endswith("Error") else "result")
         value = globals()[name] = getattr(__import__(f"nsbox.{home}", fromlist=[name]), name)
         return value
 

@@ -1,8 +1,7 @@
-"""`nsbox.run`."""
+"""`nsbox.run`, and what the other public calls share with it."""
 
 from __future__ import annotations
 
-import logging
 import os
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -11,18 +10,20 @@ from typing import Any, Literal, overload
 import msgspec
 
 from nsbox import plan, runner
+from nsbox.blueprint import PER_COMMAND, Blueprint
 from nsbox.errors import CommandError, PolicyError
 from nsbox.policy import layers
 from nsbox.result import Result
 
 Argument = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Command = Argument | Sequence[Argument]
 Approve = Collection[str] | Callable[[str], object]
 OnEvent = Callable[[dict[str, Any]], object] | None
 
 
 @overload
 def run(
-    command: Argument | Sequence[Argument],
+    command: Command,
     *,
     input: bytes | str | None = None,
     text: Literal[False] = False,
@@ -36,7 +37,7 @@ def run(
 
 @overload
 def run(
-    command: Argument | Sequence[Argument],
+    command: Command,
     *,
     input: bytes | str | None = None,
     text: Literal[True],
@@ -50,7 +51,7 @@ def run(
 
 @overload
 def run(
-    command: Argument | Sequence[Argument],
+    command: Command,
     *,
     input: bytes | str | None = None,
     text: bool,
@@ -63,7 +64,7 @@ def run(
 
 
 def run(
-    command: Argument | Sequence[Argument],
+    command: Command,
     *,
     input: bytes | str | None = None,
     text: bool = False,
@@ -87,30 +88,48 @@ def run(
     Raises PolicyError for bad arguments, and SetupError if the host cannot provide the sandbox.
     Safe to call from many threads, and after a fork.
     """
-    argv, front = plan.arguments(command), runner.Front(_bytes(input))
-    if on_event is not None and not callable(on_event):
-        raise PolicyError(f"on_event: expected a function, not {type(on_event).__name__}")
-    request = runner.Request(argv, layers.resolve(settings), tool, approve, on_event)
-    finished = runner.execute(request, front)
+    argv, front = plan.arguments(command), runner.Front(as_bytes("input", input))
+    blueprint = Blueprint(layers.resolve(settings), tool, approve, on_event)
+    return deliver(runner.execute(blueprint, argv, front), text, check)
+
+
+def deliver(finished: runner.Finished, text: bool, check: bool) -> Result[Any]:
+    """Call it from a public function, whose caller gets the warning."""
     if finished.fallback:
-        warnings.warn(f"nsbox: {finished.fallback}", RuntimeWarning, stacklevel=2)
-    if finished.alert:  # which reaches stderr unless the program has set up logging
-        logging.getLogger("nsbox").critical("nsbox: %s", finished.alert)
-    result: Result[Any] = finished.result
-    if text:
-        stdout, stderr = (data.decode(errors="replace") for data in (result.stdout, result.stderr))
-        result = msgspec.structs.replace(result, stdout=stdout, stderr=stderr)
+        warnings.warn(f"nsbox: {finished.fallback}", RuntimeWarning, stacklevel=3)
+    if finished.alert:
+        raise_alarm(finished.alert)
+    result = as_text(finished.result) if text else finished.result
     if check and not result.ok:
         raise CommandError(result)
     return result
 
 
-def _bytes(data: object) -> bytes:
+def as_text(result: Result[Any]) -> Result[Any]:
+    stdout, stderr = (data.decode(errors="replace") for data in (result.stdout, result.stderr))
+    return msgspec.structs.replace(result, stdout=stdout, stderr=stderr)
+
+
+def raise_alarm(alert: str) -> None:
+    """It reaches stderr unless the program has set up logging."""
+    import logging
+
+    logging.getLogger("nsbox").critical("nsbox: %s", alert)
+
+
+def own_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Check the settings of one command in a sandbox whose policy is fixed."""
+    for name in settings.keys() - PER_COMMAND:
+        raise PolicyError(f"{name}: one command can set only {', '.join(PER_COMMAND)}")
+    return {name: v for name, v in settings.items() if v is not None or name != "env"}
+
+
+def as_bytes(name: str, data: object) -> bytes:
     if data is None or isinstance(data, bytes | bytearray | memoryview):
         return bytes(data or b"")
     if not isinstance(data, str):
-        raise PolicyError(f"input: expected bytes or text, not {type(data).__name__}")
+        raise PolicyError(f"{name}: expected bytes or text, not {type(data).__name__}")
     try:
         return data.encode(errors="surrogateescape")
     except UnicodeEncodeError as error:
-        raise PolicyError(f"input: {error}") from error
+        raise PolicyError(f"{name}: {error}") from error

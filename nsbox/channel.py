@@ -50,6 +50,19 @@ class Channel:
         poller.register(self, select.POLLHUP)
         return bool(poller.poll(within * 1000))
 
+    def readable(self, within: float) -> bool:
+        poller = select.poll()
+        poller.register(self, select.POLLIN)
+        return bool(poller.poll(within * 1000))
+
+    def drain(self, within: float) -> None:
+        """Drop what comes until the peer closes its end, or is silent for that many seconds."""
+        try:
+            while self.readable(within):
+                close_all(self._receive()[1])
+        except (EOFError, OSError):
+            pass
+
     def send(self, message: Any, fds: Sequence[int] = (), wait: bool = True) -> None:
         """Without `wait`, a peer that has stopped reading is a BlockingIOError."""
         payload = marshal.dumps(message)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nsbox import client, plan, runner, state
+from nsbox.blueprint import Blueprint
 from nsbox.errors import Error, SetupError
 from nsbox.linux import landlock, process
 from nsbox.policy import layers
@@ -96,9 +97,7 @@ class _Doctor:
         """With none of the configuration, whose ceilings are no fault of the host."""
         settings |= {"audit": False, "cgroup_parent": self._parent}
         effective = layers.combine([layers.direct_layer(settings, flags=True)])
-        return runner.execute(
-            runner.Request(plan.arguments(code), effective), runner.Front()
-        ).result
+        return runner.execute(Blueprint(effective), plan.arguments(code), runner.Front()).result
 
     def _succeed(self, code: str, **settings: Any) -> Result[bytes]:
         if not (result := self._run(code, **settings)).ok:

@@ -1,4 +1,4 @@
-"""The caller's side of the supervisor: starts it on first use, and opens a channel for each run."""
+"""The caller's side of the supervisor: starting it on first use, and talking to it."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from nsbox.channel import Channel
@@ -15,7 +15,7 @@ from nsbox.errors import OverlayError, SetupError
 from nsbox.helper import Helper
 
 if TYPE_CHECKING:
-    from nsbox.wire import Plan, Stdio, Witness
+    from nsbox.wire import Request
 
 _SWEEP_RETRY, _SWEEP_TRIES = 0.01, 200
 
@@ -40,6 +40,10 @@ class Supervisor:
         if self._facts is None:
             raise SetupError(self.failure)
         return self._facts
+
+    def starting(self) -> int | None:
+        """While `facts` would wait: a descriptor that becomes readable when it would not."""
+        return self._helper.channel.fileno() if self._facts is None and not self.failure else None
 
     def open_channel(self) -> Channel:
         """Raises ConnectionError if the supervisor has died."""
@@ -110,7 +114,7 @@ def supervisor(cgroup_parent: str | None) -> Supervisor:
 
 
 @atexit.register
-def _stop_all() -> None:
+def stop_all() -> None:
     for each in list(_supervisors.values()):
         each.stop()
 
@@ -127,67 +131,97 @@ os.register_at_fork(after_in_child=_forget_all)
 
 
 class Connection:
-    """One run (see `nsbox.supervisor.run`). Leaving the block early kills the sandbox."""
+    """A channel about one sandbox, or one request to a lasting one (see `nsbox.supervisor.box`).
 
-    def __init__(
-        self,
-        request: tuple[Plan, Stdio, Witness],
-        cgroup_parent: str | None,
-        on_event: Callable[[Any], object] | None = None,
-    ) -> None:
-        self._request, self._cgroup_parent, self._on_event = request, cgroup_parent, on_event
-        self.fallback: str | None = None  # why some default limits are weaker than usual
-        self.may_have_run = False
+    Leaving its block early kills what it has started.
+    """
+
+    def __init__(self, supervisor: Supervisor, channel: Channel) -> None:
+        self._supervisor, self._channel = supervisor, channel
+        self.on_event: Callable[[Any], object] | None = None
+        self.may_have_run = True
         self.supervisor_died = False
 
-    def __enter__(self) -> Self:
+    @classmethod
+    def open(cls, supervisor: Supervisor, request: Request) -> Self:
         try:
-            self._supervisor = supervisor(self._cgroup_parent)
-            try:
-                self._channel = self._supervisor.open_channel()
-            except ConnectionError:  # it died between runs, so this one has not started
-                self._supervisor.diagnose()
-                self._supervisor = supervisor(self._cgroup_parent)
-                self._channel = self._supervisor.open_channel()
-            try:
-                with suppress(ConnectionError):  # `receive` will say why
-                    self._channel.send(self._request)
-            except BaseException:
-                self._channel.close()
-                raise
+            connection = cls(supervisor, supervisor.open_channel())
+            connection.send(request)  # if it cannot, `receive` will say why
         except OSError as error:
             raise SetupError(f"cannot reach the supervisor: {error}") from error
+        return connection
+
+    @classmethod
+    def to_new(cls, request: Request, cgroup_parent: str | None) -> Self:
+        try:
+            return cls.open(first := supervisor(cgroup_parent), request)
+        except SetupError as error:
+            if not isinstance(error.__cause__, ConnectionError):
+                raise
+        first.diagnose()  # it died between runs, so this one has not started
+        return cls.open(supervisor(cgroup_parent), request)
+
+    def ask(self, request: tuple[object, ...]) -> Connection:
+        """Returns the channel for the answer."""
+        ours, theirs = Channel.pair()
+        with closing(theirs):
+            if not self.send(request, [theirs.fileno()]):
+                theirs.send(("error", ("the sandbox has ended", False)))
+        return Connection(self._supervisor, ours)
+
+    def __enter__(self) -> Self:
         return self
 
+    def __del__(self) -> None:
+        self._channel.close()
+
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.close(wait=error is not None)
+
+    def call_off(self) -> None:
+        with suppress(OSError):
+            self._channel.finish()
+
+    def close(self, wait: bool = False) -> None:
+        """`wait` for the supervisor to hang up, which it does once nothing is left."""
         try:
-            if error is not None:
-                self._channel.finish()
-                self._channel.hung_up(within=10)  # which it does once nothing is left
+            if wait and self.fileno() >= 0:
+                self.call_off()
+                self._channel.drain(within=10)
         finally:
             self._channel.close()
 
     def fileno(self) -> int:
         return self._channel.fileno()
 
+    def readable(self, within: float = 0) -> bool:
+        return self._channel.readable(within)
+
+    def send(self, message: object, fds: Sequence[int] = ()) -> bool:
+        """False if the other end has closed."""
+        try:
+            self._channel.send(message, fds)
+        except ConnectionError:
+            return False
+        return True
+
     def receive(self) -> tuple[str, Any, list[int]]:
         try:
             (kind, content), fds = self._channel.receive()
         except EOFError:
-            self.may_have_run = self.supervisor_died = True
-            raise SetupError(self._supervisor.diagnose()) from None
+            why = self._supervisor.diagnose()
+            self.supervisor_died = self._supervisor.failure is not None
+            raise SetupError(why) from None
         except OSError as error:
-            self.may_have_run = True
             raise SetupError(f"cannot hear the supervisor: {error}") from error
         if kind in ("error", "no overlay"):
-            raise SetupError(content) if kind == "error" else OverlayError(content)
-        if kind == "started":
-            self.may_have_run, self.fallback = True, content
-        elif kind == "event" and self._on_event:
-            self._on_event(content)
+            message, self.may_have_run = content
+            raise SetupError(message) if kind == "error" else OverlayError(message)
+        if kind == "event" and self.on_event:
+            self.on_event(content)
         return kind, content, fds
 
     def signal(self, number: int, reach: str) -> None:
-        """Signal the command ("process"), its "group" or "all" in the sandbox."""
-        with suppress(OSError):  # the run has ended
-            self._channel.send((int(number), reach))
+        """Signal the command ("process"), its "group" or "all" that it has started."""
+        with suppress(OSError):  # it has ended
+            self._channel.send(("signal", int(number), reach))

@@ -38,6 +38,10 @@ class QuarantineError(Error):
     """The tool is barred after an escape attempt. Nothing ran."""
 
 
+class SandboxError(Error):
+    """A `Sandbox` or `Pool` cannot do that now: it has ended, or a process holds its workspace."""
+
+
 class CommandError(Error):
     """The command failed under `check=True`. `result` has its status and output."""
 

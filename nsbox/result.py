@@ -29,6 +29,14 @@ class Change(msgspec.Struct, frozen=True):
     applied: bool
 
 
+class Commit(msgspec.Struct, frozen=True):
+    """What became of a `Sandbox`'s changes. The fields are those of a `Result`."""
+
+    changes: list[Change]
+    apply_error: str | None
+    warnings: list[str]
+
+
 class Usage(msgspec.Struct, frozen=True, kw_only=True):
     """What the whole process tree used, in seconds and bytes. None if the kernel cannot tell."""
 

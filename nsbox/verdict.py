@@ -78,9 +78,10 @@ def _warnings(prepared: Prepared, outcome: Outcome, complaint: bytes) -> list[st
 
 
 def judge(
+    sandbox_id: str,
+    argv: list[bytes],
     prepared: Prepared,
     outcome: Outcome,
-    fallback: str | None,
     settled: Settled | None,
     more_violations: list[Violation],
     streamed: bytes,
@@ -92,10 +93,9 @@ def judge(
     reason = _reason(outcome, number)
     if outcome["exec_status"]:
         stderr += f"nsbox: {reason}\n".encode()
-    warnings = [*prepared.warnings, *filter(None, [fallback])]
+    warnings = [*prepared.warnings, *filter(None, [outcome["fallback"]])]
     warnings += _warnings(prepared, outcome, (streamed or stderr[-4096:]) if code else b"")
-    if code:
-        argv = prepared.plan["command"]["argv"]
+    if code and argv:
         warnings += network.hints(argv, prepared.enforced, streamed or stderr[-4096:])
     warnings += settled.warnings if settled else ()
     apply_error = text.printable(settled.error) if settled and settled.error else None
@@ -103,7 +103,7 @@ def judge(
     limits = {name: {"value": value, "by": by} for name, (value, by) in outcome["enforced"].items()}
     figures: dict[str, Any] = outcome["usage"]
     return Result(
-        id=prepared.plan["id"],
+        id=sandbox_id,
         status=status,
         exit_code=code,
         signal=number,

@@ -23,6 +23,9 @@ Opener: TypeAlias = Literal["init", "plain", "map", "own", "stage"]
 # "buffer" is fed or captured by the supervisor; "stdout" makes stderr share that pipe.
 Stream: TypeAlias = Literal["buffer", "pipe", "terminal", "stdout"]
 
+# "read" or "write", the working directory, a path, and the most bytes to copy.
+Task: TypeAlias = tuple[str, bytes, bytes, int]
+
 # How to answer the calls that reach the supervisor: for each number its rules, as (conditions,
 # errno, type, severity, why, hint); the errno for a call that matches none; each number's name.
 Refusal: TypeAlias = tuple[list[tuple[int, str, int, int]], int, str, str, str, str]
@@ -30,7 +33,8 @@ Refusals: TypeAlias = tuple[dict[int, list[Refusal]], int, dict[int, str]]
 
 
 class Command(TypedDict):
-    argv: list[bytes]
+    """What holds for each command in a sandbox, unless its order says otherwise."""
+
     env: list[bytes]
     cwd: bytes
     umask: int
@@ -84,6 +88,7 @@ class Witness(TypedDict):
     log: AuditLog | None
     syslog: str | None
     quarantine: str | None
+    state: str | None
     tell_caller: bool
     about: dict[str, Any]  # the details of SANDBOX_CREATED
     secrets: list[str]  # the values of variables, which no record may hold
@@ -92,7 +97,7 @@ class Witness(TypedDict):
 
 
 class Plan(TypedDict):
-    """What the caller asks of the supervisor."""
+    """A sandbox."""
 
     id: str
     namespaces: list[str]  # none at level 0
@@ -103,6 +108,7 @@ class Plan(TypedDict):
     root: list[Op]
     masks: list[Op]
     show_cgroup: bool
+    shares_nothing: bool  # no file or port of the user's, so its teardown concerns nobody
     stage: Stage | None
     command: Command
     limits: Limits
@@ -113,13 +119,38 @@ class Plan(TypedDict):
 class Stdio(TypedDict):
     streams: list[Stream]
     input: bytes
-    terminal: tuple[bytes, bytes] | None  # struct termios, struct winsize
+    terminal: tuple[bytes | None, bytes] | None  # struct termios, struct winsize
+
+
+class Order(TypedDict):
+    """A command to run in a sandbox."""
+
+    argv: list[bytes]
+    env: list[bytes]
+    cwd: bytes
+    task: Task | None  # in place of `argv`
+    stdio: Stdio
+    timeout: float | None
+    max_output: int | None
+    about: dict[str, Any]  # for the audit log
+    secrets: list[str]  # beyond the sandbox's
+
+
+class Request(TypedDict):
+    """What the caller asks of the supervisor."""
+
+    plan: Plan
+    witness: Witness
+    lasting: bool
+    order: Order | None  # for one that is not lasting, unless it is prepared ahead
+    expires: float | None  # how long it then waits for its order
 
 
 class Job(TypedDict):
     """What the supervisor asks of init. The descriptors follow in the order of these counts."""
 
     isolated: bool
+    lasting: bool
     own_network: bool
     network: Any
     uid: int
@@ -131,11 +162,19 @@ class Job(TypedDict):
     command: Command
     rlimits: list[tuple[int, int, int]]
     affinity: list[int] | None
-    terminal: tuple[bytes, bytes] | None
-    stdio: list[int | None]  # an index into the pipes, or None for the terminal
-    pipes: int
     cgroups: int
     trees: int
+
+
+class Berth(TypedDict):
+    """What init needs to fork a command's process. Its pipes and then its cgroups come with it."""
+
+    number: int
+    tag: bytes  # see launcher.trees
+    task: Task | None
+    terminal: tuple[bytes | None, bytes] | None
+    stdio: list[int | None]  # an index into the pipes, or None for the terminal
+    pipes: int
 
 
 class Outcome(TypedDict):
@@ -156,4 +195,6 @@ class Outcome(TypedDict):
     alert: str | None
     warnings: list[str]
     chain_head: str
+    fallback: str | None  # why some default limits are weaker than usual
+    idle_after: int | None  # if no process is left in a lasting sandbox: how many orders it has had
     network: dict[str, Any]

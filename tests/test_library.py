@@ -13,9 +13,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import MIB, Sleeper, output, outside, sh
+from support import MIB, Sleeper, eventually, output, outside, sh
 
 import nsbox
+from nsbox import reserve
 
 
 def test_a_list_is_arguments_and_a_string_is_shell_code():
@@ -137,20 +138,23 @@ def test_after_a_fork_while_another_thread_has_a_run():
 
 
 def test_runs_leak_no_descriptor(workspace):
-    def counts():
+    def held():
+        reserve.recent.close()
+        me = psutil.Process()
+        return [process.num_fds() for process in [me, *me.children()]]
+
+    def work():
         for settings in {}, {"workspace": workspace}, {"timeout": 0.01}:
             sh("sleep 0.02", **settings)
         with pytest.raises(nsbox.SetupError):
             sh("true", cwd="/missing")
         sh("true")
-        me = psutil.Process()
-        return [process.num_fds() for process in [me, *me.children()]]
 
-    first = counts()
-    for _ in range(5):
-        last = counts()
-    # The supervisor may still hold the channel of the run that it has just answered.
-    assert all(after <= before + 1 for before, after in zip(first, last, strict=True))
+    work()
+    first = held()
+    for _ in range(10):
+        work()
+    eventually(lambda: all(after <= before for before, after in zip(first, held(), strict=True)))
 
 
 @pytest.mark.parametrize(

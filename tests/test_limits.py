@@ -208,8 +208,10 @@ def test_thread_counts_follow_the_cpu_limit():
 
 
 @pytest.mark.parametrize("code", ["true", "kill -9 $$", "sleep 30 & exit", "exec missing"])
-def test_the_cgroup_is_gone_when_run_returns(code):
-    assert cgroups_named(sh(code).id) == []
+def test_the_cgroup_goes_with_the_run(code, workspace):
+    assert cgroups_named(sh(code, workspace=workspace).id) == []
+    run_id = sh(code).id  # with nothing shared, the caller does not wait for that
+    eventually(lambda: not cgroups_named(run_id))
 
 
 def test_cgroups_nest_below_the_callers_and_go_when_it_is_killed():

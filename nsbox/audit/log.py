@@ -57,19 +57,25 @@ class Chain:
         self.head = head
 
     def add(self, event: str, details: dict[str, Any]) -> Record:
-        record = {"version": VERSION, "event_id": "", "sandbox_id": self._sandbox_id}
-        record |= {"timestamp": now(), "event": event, "details": details}
-        record["event_id"] = new_head = event_id(self.head, record)
+        return self.add_all([(event, details)])[0]
+
+    def add_all(self, events: list[tuple[str, dict[str, Any]]]) -> list[Record]:
+        records, head, timestamp = [], self.head, now()
+        for event, details in events:
+            record = {"version": VERSION, "event_id": "", "sandbox_id": self._sandbox_id}
+            record |= {"timestamp": timestamp, "event": event, "details": details}
+            record["event_id"] = head = event_id(head, record)
+            records.append(record)
         if self._log:
             try:
-                _append(self._log, f"{json.dumps(record)}\n".encode())
+                _append(self._log, "".join(f"{json.dumps(each)}\n" for each in records).encode())
             except OSError as error:
                 raise SetupError(
                     f"cannot write the audit log in {self._log['folder']}: {error.strerror}; "
                     "mend that, set NSBOX_STATE_DIR, or switch it off with --no-audit"
                 ) from error
-        self.head = new_head
-        return record
+        self.head = head
+        return records
 
 
 def _append(log: AuditLog, line: bytes) -> None:

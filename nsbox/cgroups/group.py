@@ -6,10 +6,11 @@ import errno
 import os
 import re
 import select
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 
-from nsbox.cgroups.layout import Layout
+from nsbox.cgroups.layout import Home, Layout
 from nsbox.cgroups.member import Member
 from nsbox.cgroups.v1 import V1
 from nsbox.cgroups.v2 import V2
@@ -22,10 +23,24 @@ def _prefix() -> str:
 
 
 class Cgroup:
-    def __init__(self, layout: Layout, run_id: str) -> None:
-        name = f"{_prefix()}-{os.getpid()}-{run_id}"
-        self.members = [(V1 if home.version == 1 else V2)(home, name) for home in layout.homes]
+    def __init__(self, homes: list[Home], name: str, shared: Sequence[Member] = ()) -> None:
+        self.name, self._shared = name, shared
+        self.members = [(V1 if home.version == 1 else V2)(home, name) for home in homes]
         self._by_controller = {c: m for m in self.members for c in m.home.controllers}
+
+    @classmethod
+    def of_sandbox(cls, layout: Layout, sandbox_id: str) -> Cgroup:
+        return cls(layout.homes, f"{_prefix()}-{os.getpid()}-{sandbox_id}")
+
+    def child(self, name: str) -> Cgroup:
+        """For one command of a lasting sandbox. A cpuset has no figures, so it needs no child."""
+        shared = [m for m in self.members if m.home.controllers == {"cpuset"}]
+        homes = [m.home._replace(path=m.path) for m in self.members if m not in shared]
+        return Cgroup(homes, name, shared)
+
+    def open_entries(self, into: list[int]) -> None:
+        for member in *self.members, *self._shared:
+            into.append(member.open_entry())
 
     def get(self, controller: str) -> Member | None:
         return self._by_controller.get(controller)
@@ -41,9 +56,15 @@ class Cgroup:
 
 
 def _remove(path: str) -> bool:
-    with suppress(OSError):
+    try:
         os.rmdir(path)
-    return not os.path.exists(path)
+    except OSError:
+        with suppress(OSError):
+            for child in [entry.path for entry in os.scandir(path) if entry.is_dir()]:
+                os.rmdir(child)
+            os.rmdir(path)
+        return not os.path.exists(path)
+    return True
 
 
 def sweep(parents: list[str]) -> bool:

@@ -24,6 +24,10 @@ class Member(ABC):
     def create(self) -> None:
         os.mkdir(self.path, 0o755)
 
+    @abstractmethod
+    def subdivide(self) -> None:
+        """From now on its processes are in children, which share its limits."""
+
     def open_entry(self) -> int:
         """A descriptor through which a process with one thread joins, by writing "0"."""
         return os.open(f"{self.path}/{self.entry_file}", os.O_WRONLY)

@@ -22,6 +22,9 @@ class V1(Member):
                 inherited = kernelfs.read(f"{self.home.path}/cpuset.effective_{name}")
                 self._write(f"cpuset.{name}", inherited)
 
+    def subdivide(self) -> None:
+        """Since Linux 5.11 every limit of v1 covers the children."""
+
     def limit_memory(self, size: int) -> bool:
         self._write("memory.limit_in_bytes", size)
         self._write("memory.swappiness", 0)

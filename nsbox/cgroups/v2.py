@@ -21,6 +21,12 @@ class V2(Member):
         if "memory" in self.home.controllers:
             self._write("memory.oom.group", 1)
 
+    def subdivide(self) -> None:
+        if "memory" in self.home.controllers:
+            self._write("memory.oom.group", 0)
+        if names := sorted(self.home.controllers - {"cpuacct"}):
+            self._write("cgroup.subtree_control", " ".join(f"+{name}" for name in names))
+
     def reserve_memory(self, size: int) -> None:
         self._write("memory.low", size)
 

@@ -10,10 +10,12 @@ from typing import Any
 import click
 
 from nsbox import approvals, plan, runner
+from nsbox.blueprint import Blueprint
 from nsbox.cli import options
 from nsbox.cli.messages import say
 from nsbox.cli.result_file import ResultFile
 from nsbox.cli.session import Session
+from nsbox.plan import shares
 from nsbox.policy import layers
 from nsbox.policy.model import SETTINGS
 from nsbox.result import Result
@@ -21,6 +23,7 @@ from nsbox.result import Result
 
 @options.with_settings
 @click.command("exec", context_settings={"allow_interspersed_args": False})
+@click.option("--in", "inside_of", metavar="NAME", help="Use the sandbox that `nsbox start` made.")
 @click.option("--json", "as_json", is_flag=True, help="Capture the output; print one Result.")
 @click.option("--result", "result_path", metavar="FILE", help="Write the Result there as JSON.")
 @click.option("-v", "--verbose", is_flag=True, help="Print the limits, the usage and the outcome.")
@@ -29,6 +32,7 @@ from nsbox.result import Result
 @click.argument("words", nargs=-1, metavar="[--] COMMAND [ARG...]", type=click.UNPROCESSED)
 def command(
     words: tuple[str, ...],
+    inside_of: str | None,
     as_json: bool,
     result_path: str | None,
     verbose: bool,
@@ -36,7 +40,7 @@ def command(
     approve: tuple[str, ...],
     **flags: Any,
 ) -> int:
-    """Run a command in a fresh sandbox.
+    """Run a command in a fresh sandbox, or with --in in a named one.
 
     It sees the host's /usr read-only and nothing else, has no network, and is limited in time,
     memory and CPU. Sizes are like 512m or 1g, times like 30, 500ms or 2m; `none` lifts a limit.
@@ -62,14 +66,26 @@ def command(
     given = options.given(flags)
     if session.has_terminal:
         given["env"] = ("TERM", *given.get("env", ()))
-    effective = layers.resolve(given, flags=True, interactive=session.interactive)
-    request = runner.Request(argv, effective, tool, approve)
+    if inside_of is None:
+        effective = layers.resolve(given, flags=True, interactive=session.interactive)
+        blueprint = Blueprint(effective, tool, approve)
+    else:
+        from nsbox.cli import inside
+
+        own = inside.check(given, {"--tool": tool, "--approve": approve})
     with ExitStack() as stack:
         file = None
         if result_path is not None:
-            file = stack.enter_context(ResultFile(result_path, effective.policy.filesystem))
-            request.protected = [file.path]
-        finished = runner.execute(request, session)
+            if inside_of is None:
+                untrusted = shares.untrusted_folders(effective.policy.filesystem)
+                blueprint.protected = [result_path]
+            else:
+                untrusted = inside.untrusted_folders(inside_of)
+            file = stack.enter_context(ResultFile(result_path, untrusted))
+        if inside_of is None:
+            finished = runner.execute(blueprint, argv, session)
+        else:
+            finished = inside.execute(inside_of, argv, own, session)
         result = finished.result
         for message in _messages(finished, verbose):
             session.say(message)

@@ -13,9 +13,13 @@ from nsbox import __version__, text
 from nsbox.cli.messages import REFUSED, say
 from nsbox.errors import Error
 
-_COMMANDS = {"exec": "execute"} | {  # name: module, imported on use
-    name: name
-    for name in ("policy", "doctor", "changes", "quarantine", "audit", "metrics", "image")
+# Each subcommand's module, which is imported on use, and its name there.
+_COMMANDS = {"exec": ("execute", "command")}
+_COMMANDS |= {name: ("named", name) for name in ("start", "stop", "ps", "clean")}
+_COMMANDS |= {name: (name, "command") for name in ("batch", "mcp", "learn")}
+_COMMANDS |= {
+    name: (name, "command")
+    for name in ("policy", "image", "doctor", "changes", "quarantine", "audit", "metrics")
 }
 
 
@@ -29,7 +33,8 @@ class _Commands(click.Group):
                 text.nearest(cmd_name, _COMMANDS) or f"; to run it, use: nsbox exec -- {cmd_name}"
             )
             raise click.UsageError(f"unknown command {cmd_name!r}{hint}")
-        command: click.Command = importlib.import_module(f"nsbox.cli.{_COMMANDS[cmd_name]}").command
+        module, name = _COMMANDS[cmd_name]
+        command: click.Command = getattr(importlib.import_module(f"nsbox.cli.{module}"), name)
         return command
 
 

@@ -12,12 +12,12 @@ import click
 from nsbox import state
 from nsbox.audit import quarantine, reading
 from nsbox.audit.log import Chain
+from nsbox.blueprint import audit_log
 from nsbox.cli import options
 from nsbox.cli.messages import show, show_json, show_table
 from nsbox.errors import PolicyError
 from nsbox.policy import layers
 from nsbox.result import as_text
-from nsbox.runner import audit_log
 
 
 @click.group("quarantine")

@@ -50,14 +50,16 @@ def write_all(fd: int, data: bytes) -> None:
 class Output:
     """Copies from the sandbox until `ended` is readable, and then what is left in the pipe."""
 
-    def __init__(self, source: int, sink: int, ended: int, owned: bool = True) -> None:
-        self._source, self._sink, self._ended, self._owned = source, sink, ended, owned
+    def __init__(self, source: int, sink: int, ended: int, left: list[int] | None) -> None:
+        """`left` gets the source if its end has not come. Otherwise that is closed."""
+        self._source, self._sink, self._ended, self._left = source, sink, ended, left
         self.first_words, self.last_words = bytearray(), b""  # for the quarantine, and for hints
         self.failed = False
         os.set_blocking(source, False)
         self.thread = spawn(self._run)
 
     def _run(self) -> None:
+        is_open = True
         try:
             while self._ended not in wait(
                 {self._source: select.POLLIN, self._ended: select.POLLIN}
@@ -67,12 +69,16 @@ class Output:
             left = _LARGEST_PIPE
             while left > 0:
                 left -= self._copy()
-        except (EOFError, BlockingIOError, BrokenPipeError):
+        except BlockingIOError:
             pass
+        except (EOFError, BrokenPipeError):
+            is_open = False
         except OSError as error:
-            self.failed = True
+            self.failed, is_open = True, False
             say(f"cannot write the command's output: {error.strerror}")
-        if self._owned:
+        if is_open and self._left is not None:
+            self._left.append(self._source)
+        else:
             os.close(self._source)  # a command that writes on gets SIGPIPE, as without nsbox
 
     def _copy(self) -> int:

@@ -11,14 +11,12 @@ from nsbox.errors import PolicyError
 from nsbox.linux.paths import open_exact
 from nsbox.plan import shares
 from nsbox.plan.paths import within
-from nsbox.policy.model import Filesystem
 
 
 class ResultFile:
     """Opened before the run, so that a bad path stops it. A refused run leaves it as it was."""
 
-    def __init__(self, path: str, files: Filesystem) -> None:
-        untrusted = shares.untrusted_folders(files)
+    def __init__(self, path: str, untrusted: list[str]) -> None:
         way = shares.resolve("--result", path, untrusted, writing=True)
         self.path = path
         self._created = None if os.path.exists(path) else way.real

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING
 from nsbox.cli import relay
 from nsbox.cli.messages import ask, say
 from nsbox.cli.terminal import Terminal
-from nsbox.client import Connection
-from nsbox.runner import Front
+from nsbox.runner import Front, Line
 from nsbox.text import printable
 
 if TYPE_CHECKING:
@@ -27,6 +26,8 @@ _JOB_CONTROL = signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH
 
 
 class Session(Front):
+    captures = False
+
     def __init__(self, capture: bool) -> None:
         terminals = [fd for fd in ((0,) if capture else (0, 1, 2)) if os.isatty(fd)]
         self._terminal = Terminal(terminals) if terminals else None
@@ -42,6 +43,7 @@ class Session(Front):
         self._received: set[int] = set()
         self._threads: list[threading.Thread] = []
         self._undelivered = False
+        self.left_open: list[int] | None = None  # to keep the pipes that have not ended
         self.has_terminal = bool(terminals)
         self.interactive = bool(self._terminal and self._terminal.interactive)
 
@@ -84,7 +86,7 @@ class Session(Front):
             self._undelivered = True
             say(f"cannot write the result to {name}: {error.strerror}")
 
-    def attend(self, connection: Connection) -> Outcome:
+    def attend(self, connection: Line) -> Outcome:
         """Relay streams and signals until the run has ended and all its output is written."""
         ended, end = os.pipe()
         try:
@@ -101,7 +103,7 @@ class Session(Front):
                 if self._terminal:
                     self._terminal.release(for_good=True)
 
-    def _serve(self, connection: Connection, signals: int, ended: int) -> Outcome:
+    def _serve(self, connection: Line, signals: int, ended: int) -> Outcome:
         while True:
             ready = relay.wait({connection.fileno(): select.POLLIN, signals: select.POLLIN})
             for number in os.read(signals, 256) if signals in ready else ():
@@ -109,8 +111,8 @@ class Session(Front):
             if connection.fileno() in ready:
                 kind, content, fds = connection.receive()
                 if kind == "started":
-                    if content:
-                        self.say(content)
+                    if content["fallback"]:
+                        self.say(content["fallback"])
                     self._connect(fds, ended)
                 elif kind == "stopped":
                     self._on_stopped(connection)
@@ -125,13 +127,13 @@ class Session(Front):
                 self._threads.append(relay.Input(fd, ended).thread)
             else:
                 self._outputs["stdout" if stream == 1 else "stderr"] = relay.Output(
-                    fd, stream, ended
+                    fd, stream, ended, self.left_open
                 )
         if self._terminal:
             self._outputs["terminal"] = self._terminal.connect(fds[-1], ended)
         self._threads += [output.thread for output in self._outputs.values()]
 
-    def _on_signal(self, connection: Connection, number: int) -> None:
+    def _on_signal(self, connection: Line, number: int) -> None:
         self._received.add(number)
         if number == signal.SIGTSTP:
             connection.signal(number, "group")
@@ -141,7 +143,7 @@ class Session(Front):
         elif self._terminal:
             self._terminal.resume()
 
-    def _on_stopped(self, connection: Connection) -> None:
+    def _on_stopped(self, connection: Line) -> None:
         """Only after a Ctrl-Z, or a sandbox could stop the caller's whole job at will."""
         if self._terminal and signal.SIGTSTP in self._terminal.typed:
             self._terminal.typed.discard(signal.SIGTSTP)
@@ -149,7 +151,7 @@ class Session(Front):
         elif self.interactive:  # nobody else could wake it
             connection.signal(signal.SIGCONT, "group")
 
-    def _suspend(self, connection: Connection, whom: int) -> None:
+    def _suspend(self, connection: Line, whom: int) -> None:
         """Stop as the command has, and continue it when the shell continues this process."""
         if self._terminal:
             self._terminal.release()

@@ -55,7 +55,7 @@ class Terminal:
                 sink = os.open("/dev/tty", os.O_WRONLY)
             except OSError:
                 sink = os.open(os.devnull, os.O_WRONLY)
-        output = relay.Output(master, sink, ended, owned=False)
+        output = relay.Output(os.dup(master), sink, ended, None)
         if 0 in self._fds:
             relay.spawn(lambda: self._relay_keys(ended))
         return output

@@ -1,79 +1,128 @@
-"""The command's own process, from fork to exec."""
+"""The command's own process, from fork to exec.
+
+It is confined before its arguments are known, so that all of this can be done ahead.
+"""
 
 from __future__ import annotations
 
+import _socket
+import ctypes
 import fcntl
 import os
 import resource
 import sys
 
+from nsbox.launcher import files
 from nsbox.launcher.signals import signal
 from nsbox.launcher.steps import StepError, step
 from nsbox.linux import landlock, process, seccomp
-from nsbox.linux.calls import syscall
+from nsbox.linux.calls import syscall, words
 from nsbox.seccomp import PASS_PLACEHOLDER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from nsbox.wire import Job
+    from nsbox.wire import Berth, Job
 
 _LISTENER = 3  # below any limit on open files
+_MAILBOX = 8 << 20  # more than the kernel takes as arguments; only pages in use exist
+_Header = ctypes.c_void_p * 4  # the folder, the program, the arguments, the environment
 
 
 class Handles:
     """The descriptors that the command's process needs on its way. Exec closes them all."""
 
-    def __init__(
-        self,
-        supervisor: int,
-        pipes: list[int],
-        terminal: int | None,
-        cgroups: list[int],
-        ruleset: int | None,
-    ) -> None:
-        self.supervisor, self.pipes, self.terminal = supervisor, pipes, terminal
-        self.cgroups, self.ruleset = cgroups, ruleset
+    def __init__(self, supervisor: int, pipes: list[int], cgroups: list[int]) -> None:
+        self.supervisor, self.pipes, self.cgroups = supervisor, pipes, cgroups
+        self.terminal: int | None = None
+        self.ruleset: int | None = None
+        self.cgroup_namespace: int | None = None  # a lasting sandbox's
 
 
-def start(job: Job, program: bytes, handles: Handles) -> tuple[int, int]:
-    """Fork the command and wait for its exec. Returns its pid and the exec's errno, or 0."""
-    failure_in, failure_out = os.pipe()
-    with step("fork the command"):
-        pid, pidfd = process.clone(0)
-    if pid == 0:
-        # The filter lets a call through if its sixth argument is this number, which exec erases.
-        # So the launch needs no place on the whitelist.
-        secret = int.from_bytes(os.urandom(8), sys.byteorder)
+class Standby:
+    """Init's hold on such a process."""
+
+    def __init__(self, job: Job, berth: Berth, handles: Handles) -> None:
+        ours, theirs = (end.detach() for end in _socket.socketpair())
+        self._line, self._mailbox = ours, process.map_shared(_MAILBOX)
         try:
-            with step("start the command"):
-                _confine_and_exec(job, program, handles, secret)
-        except StepError as error:
-            message = os.fsencode("\0".join(map(str, error.args)))
-            syscall("write", failure_out, message, len(message), 0, 0, secret)
-        finally:
-            syscall("exit_group", 125, 0, 0, 0, 0, secret)
-    os.close(pidfd)
-    os.close(failure_out)
-    failure = os.fsdecode(os.read(failure_in, 65536)).split("\0")
-    os.close(failure_in)
-    if failure[0] not in ("", "exec"):
-        raise StepError(*failure)
-    return pid, int(failure[2]) if failure[0] else 0
+            with step("fork the command"):
+                self.pid, pidfd = process.clone(0)
+        except StepError:
+            os.close(theirs)
+            self.close()
+            raise
+        if self.pid == 0:
+            os.close(ours)
+            _become_command(job, berth, handles, theirs, self._mailbox)
+        os.close(pidfd)
+        os.close(theirs)
+        if not job["lasting"]:
+            try:
+                os.setpgid(self.pid, self.pid)  # as it does itself, but a signal may come first
+            except OSError:
+                pass
+
+    def go(self, cwd: bytes, program: bytes, argv: list[bytes], env: list[bytes]) -> None:
+        strings = [cwd, program, *argv, *env]
+        text = b"\0".join(strings) + b"\0"
+        at = self._mailbox + 8 * (len(strings) + 4)
+        places = []
+        for string in strings:
+            places.append(at)
+            at += len(string) + 1
+        arguments = self._mailbox + 32
+        lists = *places[2 : 2 + len(argv)], 0, *places[2 + len(argv) :], 0
+        letter = words(*places[:2], arguments, arguments + 8 * (len(argv) + 1), *lists) + text
+        if len(letter) > _MAILBOX:  # have the kernel say so
+            self.go(cwd, program, [b"-" * (1 << 20)], [])
+            return
+        ctypes.memmove(self._mailbox, letter, len(letter))
+        try:
+            syscall("sendto", self._line, b"!", 1, _socket.MSG_NOSIGNAL)
+        except OSError:  # it has died, and will be reaped
+            pass
+
+    def failure(self) -> list[str]:
+        """Once it has ended: the step that failed before the program could run, if any."""
+        os.set_blocking(self._line, False)
+        try:
+            said = os.read(self._line, 65536)
+        except OSError:
+            said = b""
+        return os.fsdecode(said).split("\0") if said else []
+
+    def close(self) -> None:
+        os.close(self._line)
+        process.unmap(self._mailbox, _MAILBOX)
 
 
-def _confine_and_exec(job: Job, program: bytes, handles: Handles, secret: int) -> None:
+def _become_command(job: Job, berth: Berth, handles: Handles, line: int, mailbox: int) -> None:
+    # The filter lets a call through if its sixth argument is this number, which exec erases.
+    # So the launch needs no place on the whitelist.
+    secret = int.from_bytes(os.urandom(8), sys.byteorder)
+    status = 125
+    try:
+        with step("start the command"):
+            _confine(job, berth, handles)
+            if berth["task"]:
+                status = files.perform(line, *berth["task"])
+            else:
+                _filter_and_exec(job, berth, handles, line, mailbox, secret)
+    except StepError as error:
+        message = os.fsencode("\0".join(map(str, error.args)))
+        syscall("write", line, message, len(message), 0, 0, secret)
+    finally:
+        syscall("exit_group", status, 0, 0, 0, 0, secret)
+
+
+def _confine(job: Job, berth: Berth, handles: Handles) -> None:
     """The confinement sequence. Each step needs the privileges that a later one removes.
 
     The empty bounding set and no_new_privs are inherited from init.
     """
-    argv = process.string_array(job["command"]["argv"])
-    env = process.string_array(job["command"]["env"])
-    code = job["command"]["filter"]
-    handover = code and seccomp.Handover(_with_secret(code, secret), b"listener", _LISTENER)
-    supervisor = fcntl.fcntl(handles.supervisor, fcntl.F_DUPFD_CLOEXEC, _LISTENER + 1)
-
+    handles.supervisor = fcntl.fcntl(handles.supervisor, fcntl.F_DUPFD_CLOEXEC, _LISTENER + 1)
     with step("connect the standard streams"):
-        _connect_streams(job, handles)
+        _connect_streams(job, berth, handles)
     os.umask(job["command"]["umask"])
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     # As late as it can be, so that the cgroup's figures describe the command.
@@ -87,7 +136,10 @@ def _confine_and_exec(job: Job, program: bytes, handles: Handles, secret: int) -
             resource.setrlimit(kind, (soft, hard))
     if job["isolated"]:
         with step("create the cgroup namespace"):
-            process.unshare(process.NAMESPACES["cgroup"])
+            if handles.cgroup_namespace is None:
+                process.unshare(process.NAMESPACES["cgroup"])
+            else:
+                process.enter(handles.cgroup_namespace)
         with step("drop the capabilities"):
             process.keep_capabilities(0)
     else:
@@ -95,19 +147,37 @@ def _confine_and_exec(job: Job, program: bytes, handles: Handles, secret: int) -
     if handles.ruleset is not None:
         with step("use Landlock"):
             landlock.restrict_self(handles.ruleset)
-    if handover:
+
+
+def _filter_and_exec(
+    job: Job, berth: Berth, handles: Handles, line: int, mailbox: int, secret: int
+) -> None:
+    header, word = _Header.from_address(mailbox), _Header()
+    if code := job["command"]["filter"]:
+        message = b"listener\0%d" % berth["number"]
+        handover = seccomp.Handover(_with_secret(code, secret), message, _LISTENER)
         with step("load the seccomp filter"):
             os.closerange(_LISTENER, _LISTENER + 1)
-            handover.load(supervisor, secret)
+            handover.load(handles.supervisor, secret)
+    with step("wait for the arguments"):
+        if not syscall("read", line, word, 1, 0, 0, secret):
+            raise EOFError
+    with step("enter the working directory"):
+        syscall("chdir", header[0], 0, 0, 0, 0, secret)
     with step("exec"):
-        syscall("execve", program, argv, env, 0, 0, secret)
+        syscall("execve", header[1], header[2], header[3], 0, 0, secret)
 
 
-def _connect_streams(job: Job, handles: Handles) -> None:
-    os.setpgid(0, 0)
-    if handles.terminal is not None:
-        os.tcsetpgrp(handles.terminal, os.getpid())
-    for target, index in enumerate(job["stdio"]):
+def _connect_streams(job: Job, berth: Berth, handles: Handles) -> None:
+    if job["lasting"]:
+        os.setsid()
+        if handles.terminal is not None:
+            process.take_terminal(handles.terminal)
+    else:
+        os.setpgid(0, 0)
+        if handles.terminal is not None:
+            os.tcsetpgrp(handles.terminal, os.getpid())
+    for target, index in enumerate(berth["stdio"]):
         source = handles.terminal if index is None else handles.pipes[index]
         assert source is not None
         os.dup2(source, target)

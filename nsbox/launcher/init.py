@@ -1,105 +1,208 @@
 """PID 1 of a sandbox. It stays outside the limits, and its exit ends everything inside.
 
-It reports to the supervisor: "failed", or "started", any "stopped" and "limit", and "ended".
+It takes a job and sets the sandbox up, reports "ready", and then serves requests (see `_Init`)
+until its one command has ended or, if it is lasting, until the supervisor hangs up.
 At level 0 there are no namespaces, and it is an ordinary process that adopts the command's orphans.
 """
 
 from __future__ import annotations
 
 import _socket
-import fcntl
 import os
 import resource
 import select
-import termios
 import time
 
 from nsbox.channel import Channel, close_all
-from nsbox.launcher import command, executables, lookup, network, root
+from nsbox.launcher import network, remount, root, trees
+from nsbox.launcher.commands import Command, Commands, isolated, kill_and_reap_all
 from nsbox.launcher.quota import Quota
 from nsbox.launcher.signals import signal
 from nsbox.launcher.steps import StepError, step
-from nsbox.linux import kernelfs, mounts, process
+from nsbox.linux import mounts, process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from nsbox.wire import Job
+    from nsbox.wire import Berth, Job, Stage
 
-_TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
-_ALL_CHILDREN = 0x40000000  # __WALL: also those cloned with another exit signal
 _CLOCK_REALTIME_COARSE = 5
+_KILL_ROUNDS = 20
 
 
 def main(control: Channel) -> None:
     try:
         with step("run init"):
             try:
-                _run(control)
+                _set_up(control).serve()
             finally:
-                _kill_and_reap()
+                kill_and_reap_all()
     except StepError as error:
-        control.report("failed", *error.args)
+        control.report("failed", 0, *error.args)
 
 
-def _isolated() -> bool:
-    """Asked of the kernel, since a step meant for a namespace would harm the host."""
-    return os.getpid() == 1
-
-
-def _run(control: Channel) -> None:
-    if _isolated():
+def _set_up(control: Channel) -> _Init:
+    if isolated():
         _prepare_namespaces()  # the same for every job, so done while this one is on its way
-    job, pipes, cgroups, trees = _receive_job(control)
-    if job["isolated"] != _isolated():
+    job, cgroups, sources = _receive_job(control)
+    if job["isolated"] != isolated():
         raise StepError("create the namespaces", "", 0, "they do not match the plan")
     process.set_undumpable()
-    place = _isolate(job, trees) if job["isolated"] else _stay_on_the_host()
+    place = _isolate(job, sources) if job["isolated"] else _stay_on_the_host()
     if job["own_network"]:
         network.bring_up_loopback()
     if job["network"]:
         facts, fds = network.prepare(job["network"])
-        control.report("network", *facts, fds=fds)
+        control.report("network", 0, *facts, fds=fds)
         close_all(fds)
-        control.receive()
-    with step("enter the working directory", job["command"]["cwd"]):
-        os.chdir(job["command"]["cwd"])
     os.setsid()
-    with step("make a terminal"):
-        master, terminal = _open_terminal(place.devpts, job) if job["terminal"] else (None, None)
-    names, env = job["command"]["executables"], job["command"]["env"]
-    ruleset = None if names is None else executables.ruleset(names, env)
-    quota = Quota(job, list(place.scratch.values()), place.stage, place.proc)
-    # File times come from a clock that lags by up to a tick, and changes are found by them.
-    while job["stage"] and 0 <= job["stage"]["since"] - _file_clock() < 10**8:
-        time.sleep(0.0005)
-
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, signal.SIGTTOU])
-    program = lookup.find(job["command"]["argv"][0], env)
-    began = time.monotonic()
-    handles = command.Handles(control.fileno(), pipes, terminal, cgroups, ruleset)
-    pid, exec_errno = command.start(job, program, handles)
-    masters = [] if master is None else [master]
-    control.report("started", began, fds=[place.proc, *masters])
-    close_all([*masters, *pipes, *cgroups])
-    exec_error = lookup.explain(program, exec_errno, names is not None) if exec_errno else (0, "")
-    if job["isolated"]:
-        # Keeping any at all means that the command cannot renice this process or pin it to a CPU.
-        process.keep_capabilities(process.CAP_KILL | process.CAP_DAC_READ_SEARCH)
-
-    status = _supervise(control, pid, terminal, quota)
-    wall_time = time.monotonic() - began
-    _kill_and_reap()
-    if limit := quota.check(final=True):
-        control.report("limit", limit)
-    used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    usage = wall_time, used.ru_utime + used.ru_stime, used.ru_inblock * 512, used.ru_oublock * 512
-    full = [os.fsdecode(path) for path, fd in place.scratch.items() if _is_full(fd)]
-    control.report("ended", status, *usage, *exec_error, *full)
+    commands = Commands(job, control, place)
+    if job["lasting"]:
+        with step("enter the working directory", job["command"]["cwd"]):
+            os.chdir(job["command"]["cwd"])
+            os.chdir("/")
+        commands.cgroup_namespace = _cgroup_namespace(cgroups, place.proc) if cgroups else None
+        _keep(process.CAP_SYS_ADMIN | process.CAP_SYS_PTRACE)  # to mount, and to see who holds it
+    _await_file_clock(job["stage"])
+    control.report("ready", 0, fds=[place.proc])
+    return _Init(job, control, place, commands)
 
 
-def _file_clock() -> int:
-    return time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
+def _keep(more: int) -> None:
+    # Keeping any at all means that a command cannot renice this process or pin it to a CPU.
+    with step("drop the capabilities"):
+        process.keep_capabilities(process.CAP_KILL | process.CAP_DAC_READ_SEARCH | more)
+
+
+class _Init:
+    """A request is a tuple: the name of a method after `on_`, a command's number, arguments."""
+
+    def __init__(self, job: Job, control: Channel, place: root.Place, commands: Commands) -> None:
+        self._job, self._control, self._place, self._commands = job, control, place, commands
+        self._quota = Quota(job, list(place.scratch.values()), place.stage, place.proc)
+        self._occupied = self._over = False
+        staged = (op for op in job["root"] if op[0] == "bind" and op[4] == "stage")
+        self._workspace = next((remount.Workspace(op[1], op[3], place.proc) for op in staged), None)
+
+    def serve(self) -> None:
+        children = process.signalfd(signal.SIGCHLD)
+        poller = select.poll()
+        poller.register(children, select.POLLIN)
+        poller.register(self._control, select.POLLIN)
+        while not self._over:
+            pause = self._quota.pause if self._occupied else None
+            for fd, _ in poller.poll(None if pause is None else pause * 1000):
+                if fd == children:
+                    os.read(children, 4096)
+                    self._reap()
+                elif not self._over:
+                    self._obey()
+            if self._occupied and (limit := self._quota.check()):
+                self._control.report("limit", 0, limit)
+                self._kill_all()
+
+    def _obey(self) -> None:
+        (request, number, *arguments), fds = self._control.receive()  # EOFError: it is gone
+        try:
+            getattr(self, f"on_{request}")(number, *arguments, *([fds] if fds else []))
+        except StepError as error:
+            self._fail(number, error)
+
+    def _fail(self, number: int, error: StepError) -> None:
+        if not (number and self._job["lasting"]):
+            raise error
+        self._control.report("failed", number, *error.args)
+        self._commands.signal(number, signal.SIGKILL, "process")
+
+    def on_prepare(self, number: int, berth: Berth, fds: list[int] | None = None) -> None:
+        self._commands.prepare(berth, fds or [])
+        if self._job["isolated"] and not self._job["lasting"]:
+            _keep(0)
+
+    def on_start(self, number: int, argv: list[bytes], env: list[bytes], cwd: bytes) -> None:
+        self._commands.start(number, argv, env, cwd)
+        self._occupied = True
+
+    def on_signal(self, number: int, sent: int, reach: str) -> None:
+        self._commands.signal(number, sent, reach)
+
+    def on_kill(self, number: int, tag: bytes) -> None:
+        """What a command that has ended left running."""
+        self._commands.kill_tree(tag)
+
+    def on_unmount(self, number: int, kill: bool) -> None:
+        assert self._workspace
+        path, proc = self._workspace.path, self._place.proc
+        for attempt in range(1 << 30):
+            self._reap()
+            others = self._commands.others()
+            with step("unmount", path):
+                if self._workspace.unmount(alone=not others):
+                    self._control.report("unmounted", 0)
+                    return
+            holders = [pid for pid in sorted(others) if trees.holds(proc, pid, path)]
+            if not kill:
+                names = (f"{trees.name_of(proc, pid)} ({pid})" for pid in holders or sorted(others))
+                self._control.report("held", 0, *list(names)[:5])
+                return
+            for pid in holders:
+                trees.send(pid, signal.SIGKILL)
+            if attempt >= _KILL_ROUNDS:
+                self._kill_all()
+            time.sleep(0.002)
+
+    def on_mount(self, number: int, stage: Stage, fds: list[int]) -> None:
+        assert self._workspace
+        assert self._place.stage is not None
+        self._workspace.mount(fds[0])
+        os.close(self._place.stage)
+        self._place.stage = fds[1]
+        self._quota.restage(stage["baseline"], fds[1])
+        self._commands.restrict_executables()
+        _await_file_clock(stage)
+        self._control.report("mounted", 0)
+
+    def _kill_all(self) -> None:
+        if isolated():
+            trees.send(-1, signal.SIGKILL)
+        else:
+            self._commands.signal(1, signal.SIGKILL, "all")
+
+    def _reap(self) -> None:
+        ended = list(self._commands.reap())
+        if self._job["lasting"]:
+            self._occupied = bool(self._commands.others())
+        for command, status, used in ended:
+            try:
+                self._report_end(command, status, used)
+            except StepError as error:
+                self._fail(command.number, error)
+
+    def _report_end(self, command: Command, status: int, used: resource.struct_rusage) -> None:
+        now, lasting = time.monotonic(), self._job["lasting"]
+        if not lasting:
+            kill_and_reap_all()
+            self._over, self._occupied = True, False
+            used = resource.getrusage(resource.RUSAGE_CHILDREN)
+        exec_error = self._commands.exec_error(command)
+        if command.began is None:
+            self._control.report("lost", command.number)
+            return
+        if limit := self._quota.check(final=True):
+            self._control.report("limit", 0, limit)
+            self._kill_all()
+        cpu, blocks = used.ru_utime + used.ru_stime, (used.ru_inblock, used.ru_oublock)
+        usage = now - command.began, cpu, blocks[0] * 512, blocks[1] * 512
+        full = [os.fsdecode(path) for path, fd in self._place.scratch.items() if _is_full(fd)]
+        left = int(self._occupied)
+        self._control.report("ended", command.number, status, left, *usage, *exec_error, *full)
+
+
+def _await_file_clock(stage: Stage | None) -> None:
+    """File times come from a clock that lags by up to a tick, and changes are found by them."""
+    while stage and 0 <= stage["since"] - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) < 10**8:
+        time.sleep(0.0005)
 
 
 def _is_full(tmpfs: int) -> bool:
@@ -115,9 +218,9 @@ def _prepare_namespaces() -> None:
         process.set_no_new_privs()
 
 
-def _isolate(job: Job, trees: list[int]) -> root.Place:
+def _isolate(job: Job, given: list[int]) -> root.Place:
     # Sources are opened first, while a root caller's init can still search root's folders.
-    sources, stage = root.open_sources(job["root"], trees, job["stage"])
+    sources, stage = root.open_sources(job["root"], given, job["stage"])
     with step("become the sandbox user"):
         os.setresgid(job["gid"], job["gid"], job["gid"])
         os.setresuid(job["uid"], job["uid"], job["uid"])
@@ -136,71 +239,36 @@ def _stay_on_the_host() -> root.Place:
     return place
 
 
-def _receive_job(control: Channel) -> tuple[Job, list[int], list[int], list[int]]:
+def _cgroup_namespace(cgroups: list[int], proc: int) -> int:
+    """One whose root is the sandbox's cgroup. Only a process in that cgroup can make it."""
+    namespace = os.dup(proc)
+    with step("join the cgroup"):
+        pid, pidfd = process.clone(process.SHARE_DESCRIPTORS)
+        if pid == 0:
+            code = 255
+            try:
+                for fd in cgroups:
+                    os.write(fd, b"0")
+                process.unshare(process.NAMESPACES["cgroup"])
+                made = os.open("self/ns/cgroup", os.O_RDONLY, dir_fd=proc)
+                os.dup2(made, namespace, inheritable=False)
+                os.close(made)
+                code = 0
+            except OSError as error:
+                code = error.errno or code
+            finally:
+                os._exit(code)
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        os.close(pidfd)
+        close_all(cgroups)
+        if code:
+            raise OSError(abs(code), os.strerror(abs(code)))
+    return namespace
+
+
+def _receive_job(control: Channel) -> tuple[Job, list[int], list[int]]:
     job: Job
     job, fds = control.receive()
-    pipes, cgroups = job["pipes"], job["pipes"] + job["cgroups"]
-    while len(fds) < cgroups + job["trees"]:
+    while len(fds) < job["cgroups"] + job["trees"]:
         fds += control.receive()[1]
-    return job, fds[:pipes], fds[pipes:cgroups], fds[cgroups:]
-
-
-def _open_terminal(devpts: int, job: Job) -> tuple[int, int]:
-    assert job["terminal"]
-    attributes, size = job["terminal"]
-    master = os.open("ptmx", os.O_RDWR | os.O_NOCTTY, dir_fd=devpts)
-    fcntl.ioctl(master, _TIOCSPTLCK, bytes(4))
-    terminal = fcntl.ioctl(master, _TIOCGPTPEER, os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC)
-    fcntl.ioctl(terminal, termios.TCSETS, attributes)
-    fcntl.ioctl(terminal, termios.TIOCSWINSZ, size)
-    # Init leads the session: were it the command, its group would be an orphan, deaf to Ctrl-Z.
-    fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
-    return master, terminal
-
-
-def _supervise(control: Channel, pid: int, terminal: int | None, quota: Quota) -> int:
-    """Reap orphans and deliver signals until the command ends. Returns its wait status."""
-    children = process.signalfd(signal.SIGCHLD)
-    poller = select.poll()
-    poller.register(children, select.POLLIN)
-    poller.register(control, select.POLLIN)
-    while True:
-        for fd, _ in poller.poll(None if quota.pause is None else quota.pause * 1000):
-            if fd != children:
-                _deliver(pid, *control.receive()[0])  # EOFError: the supervisor is gone
-                continue
-            os.read(children, 4096)
-            while (child := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
-                if child[0] == pid and not os.WIFSTOPPED(child[1]):
-                    return child[1]
-                if child[0] == pid and terminal is not None:
-                    control.report("stopped")
-        if limit := quota.check():
-            _deliver(pid, signal.SIGKILL, "all")
-            control.report("limit", limit)
-
-
-def _deliver(pid: int, number: int, reach: str) -> None:
-    try:
-        if reach == "all" and _isolated():
-            os.kill(-1, number)
-        elif reach != "process" and (group := os.getpgid(pid)) != os.getpid():
-            os.killpg(group, number)
-        else:
-            os.kill(pid, number)
-    except ProcessLookupError:
-        pass
-
-
-def _kill_and_reap() -> None:
-    try:
-        if _isolated():
-            _deliver(0, signal.SIGKILL, "all")
-        while True:
-            # Each child that dies leaves its own children to this process, for the next round.
-            if not _isolated():
-                for child in kernelfs.read("/proc/thread-self/children").split():
-                    _deliver(int(child), signal.SIGKILL, "process")
-            os.waitpid(-1, _ALL_CHILDREN)
-    except ChildProcessError:
-        pass
+    return job, fds[: job["cgroups"]], fds[job["cgroups"] :]

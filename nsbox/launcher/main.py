@@ -27,7 +27,7 @@ def main(fd: int) -> None:
             try:
                 _clone_init(supervisor, control, *request)
             except StepError as error:
-                control.report("failed", *error.args)
+                control.report("failed", 0, *error.args)
         except ConnectionError:  # the run was called off
             pass
         control.close()
@@ -61,6 +61,6 @@ def _clone_init(
             with step("map the sandbox user"):
                 process.write_id_maps(pid, [(*uids, 1)], [(*gids, 1)])
         # Init waits for its job, which the supervisor sends only on hearing this.
-        control.report("cloned", fds=[pidfd])
+        control.report("cloned", 0, pid, fds=[pidfd])
     finally:
         os.close(pidfd)

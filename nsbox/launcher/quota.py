@@ -28,7 +28,9 @@ _SLICE = 256  # entries, between which init answers the supervisor
 
 class Quota:
     def __init__(self, job: Job, scratch: list[int], stage: int | None, proc: int) -> None:
-        self._most = job["quota"]
+        self._most, self._lasting = job["quota"], job["lasting"]
+        # Once a lasting sandbox is over a limit, a command that only cleans up has to get to run.
+        self._excess = [0, 0]
         self._scratch, self._stage, self._proc = scratch, stage, proc
         self._baseline = job["stage"]["baseline"] if job["stage"] else (0, 0)
         self._in_scratch_at_start = _used(scratch)
@@ -45,20 +47,34 @@ class Quota:
         """How long init may sleep before the next `check`."""
         return None if not self._active else 0 if self._count else _POLL
 
+    def restage(self, baseline: tuple[int, int], stage: int) -> None:
+        self._baseline, self._stage, self._count = baseline, stage, None
+        self._staged, self._recount_at = (0, 0), 0.0
+
     def check(self, final: bool = False) -> str | None:
         """The limit that the command has passed, if any."""
         if not self._active:
             return None
         verdict = self._check_stage(self._stage, final) if self._stage is not None else None
         verdict = verdict or self._passed(self._staged)
-        self._active = verdict is None
+        self._active = verdict is None or self._lasting
+        if self._lasting:
+            for index, (most, used) in enumerate(zip(self._most, self._use(self._staged))):  # noqa: B905
+                if most is not None:
+                    allowed = most + _MARGIN * (1 - index) if verdict else self._excess[index]
+                    self._excess[index] = max(0, min(used - most, allowed))
+            if verdict == "disk_space" and self._stage is not None:
+                self._disk_at_start = _used([self._stage])
         return verdict
 
-    def _passed(self, staged: tuple[int, int]) -> str | None:
+    def _use(self, staged: tuple[int, int]) -> list[int]:
         scratch = _used(self._scratch)
+        return [staged[i] + scratch[i] - self._in_scratch_at_start[i] for i in (0, 1)]
+
+    def _passed(self, staged: tuple[int, int]) -> str | None:
+        used = self._use(staged)
         for index, name in enumerate(("max_total_size", "max_inodes")):
-            used = staged[index] + scratch[index] - self._in_scratch_at_start[index]
-            if (most := self._most[index]) is not None and used > most:
+            if (most := self._most[index]) is not None and used[index] > most + self._excess[index]:
                 return name
         return None
 
@@ -71,6 +87,9 @@ class Quota:
         growth = [disk[index] - self._disk_at_count[index] for index in (0, 1)]
         estimate = self._staged[0] + growth[0], self._staged[1] + growth[1]
         due = now >= self._recount_at or (now >= self._pause_until and self._passed(estimate))
+        if final and self._lasting:  # a large stage is not counted after each command
+            small = self._staged[1] + self._baseline[1] < _SLICE
+            final = bool(small or due or any(self._excess) or self._passed(estimate))
         if final or (due and not self._count):
             self._count, self._disk_at_count = self._recount(stage), disk
         try:

@@ -139,7 +139,7 @@ class _Builder:
     def pin(self, path: bytes, flags: int = 0) -> None:
         """A mount point cannot be renamed or removed, so bind the path onto itself."""
         target = open_beneath(self.root, path, os.O_PATH | os.O_NOFOLLOW)
-        _cover(target, mounts.clone_tree(target), flags)
+        cover(target, mounts.clone_tree(target), flags)
 
     def freeze(self, path: bytes) -> None:
         self.pin(path, RDONLY)
@@ -152,7 +152,7 @@ class _Builder:
         if os.path.samestat(os.fstat(target), os.fstat(self.root)):
             raise OSError(errno.EINVAL, "It is the root")
         empty = mounts.clone_tree(self._scaffold, b"folder" if is_folder(target) else b"file")
-        _cover(target, empty, RDONLY | NOEXEC)
+        cover(target, empty, RDONLY | NOEXEC)
 
     def _mount_foreign(self, tree: int, path: bytes) -> None:
         self._mount(tree, path)
@@ -194,7 +194,7 @@ class _Builder:
         return parent, name
 
 
-def _cover(target: int, tree: int, flags: int) -> None:
+def cover(target: int, tree: int, flags: int) -> None:
     mounts.restrict(tree, flags)
     mounts.attach(tree, target)
     os.close(tree)

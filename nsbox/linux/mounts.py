@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import struct
 
 from nsbox.linux.calls import syscall, words
 from nsbox.linux.paths import AT_FDCWD, open_exact
@@ -14,7 +16,7 @@ _AT_NOFOLLOW, _AT_EMPTY_PATH, _AT_RECURSIVE = 0x100, 0x1000, 0x8000
 _OPEN_TREE_CLONE = 1
 _FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 0, 1, 6
 _MOVE_FROM_FD, _MOVE_TO_FD = 0x04, 0x40
-_MNT_DETACH = 2
+_MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
 
 
 def clone_tree(fd: int, name: bytes = b"") -> int:
@@ -78,6 +80,17 @@ def new_overlay(lower: int, stage: bytes, privileged: bool) -> int:
 def attach(tree: int, target: int, name: bytes = b"") -> None:
     """Mount on `target`, or on its entry `name`, which is not followed if it is a link."""
     syscall("move_mount", tree, b"", target, name, _MOVE_FROM_FD | _MOVE_TO_FD)
+
+
+def unmount(path: bytes, lazily: bool) -> None:
+    syscall("umount2", path, _UMOUNT_NOFOLLOW | (_MNT_DETACH if lazily else 0))
+
+
+def id_at(path: bytes) -> int:
+    """The id in mountinfo of the mount that a path is on."""
+    buffer, mount_id = ctypes.create_string_buffer(256), 0x1000
+    syscall("statx", AT_FDCWD, path, _AT_NOFOLLOW, mount_id, buffer)
+    return int(struct.unpack_from("144xQ", buffer)[0])
 
 
 def make_all_private() -> None:

@@ -30,6 +30,11 @@ def open_beneath(folder: int, path: bytes, flags: int = os.O_PATH) -> int:
     return _openat2(folder, path.lstrip(b"/") or b".", flags, _BENEATH | _NO_SYMLINKS)
 
 
+def open_without_magic(path: bytes, flags: int) -> int:
+    """Follow links, but not those of /proc, which can lead out of a root."""
+    return _openat2(AT_FDCWD, path, flags, _NO_MAGICLINKS)
+
+
 def open_in_root(root: int, path: bytes) -> int:
     """Open a path, following links as a process whose root is `root` would."""
     for _ in range(1000):
@@ -64,6 +69,12 @@ def birth_time(fd: int) -> int:
     syscall("statx", fd, b"", at_empty_path, btime, buffer)
     mask, seconds, nanoseconds = struct.unpack_from("I76xqI", buffer)
     return int(seconds * 10**9 + nanoseconds) if mask & btime else 0
+
+
+def is_on_proc(fd: int) -> bool:
+    buffer, magic = ctypes.create_string_buffer(120), 0x9FA0
+    syscall("fstatfs", fd, buffer)
+    return bool(struct.unpack_from("q", buffer)[0] == magic)
 
 
 def is_folder(fd: int) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import fcntl
 import os
 
 from nsbox.linux import kernelfs
@@ -19,7 +20,9 @@ NAMESPACES = {
     "cgroup": 0x02000000,
 }
 IdMap = list[tuple[int, int, int]]  # first id inside, first id outside, count
-CAP_DAC_READ_SEARCH, CAP_KILL = 1 << 2, 1 << 5
+CAP_DAC_READ_SEARCH, CAP_KILL, CAP_SYS_PTRACE, CAP_SYS_ADMIN = 1 << 2, 1 << 5, 1 << 19, 1 << 21
+SHARE_DESCRIPTORS = 0x400
+_TIOCSCTTY = 0x540E
 _SIGKILL, _SIGCHLD, _SIGSTOP = 9, 17, 19
 _CLONE_PIDFD = 0x1000
 _PR_SET_DUMPABLE, _PR_SET_NAME, _PR_CAPBSET_DROP, _PR_SET_SECUREBITS = 4, 15, 24, 28
@@ -40,6 +43,25 @@ def clone(flags: int) -> tuple[int, int]:
 
 def unshare(flags: int) -> None:
     syscall("unshare", flags)
+
+
+def enter(namespace: int) -> None:
+    syscall("setns", namespace, 0)
+
+
+def take_terminal(fd: int) -> None:
+    """Make it the controlling terminal of the session that this process leads."""
+    fcntl.ioctl(fd, _TIOCSCTTY, 0)
+
+
+def map_shared(size: int) -> int:
+    """The address of fresh memory that forks share."""
+    read_write, shared_anonymous_unreserved = 3, 0x4021
+    return syscall("mmap", 0, size, read_write, shared_anonymous_unreserved, -1, 0)
+
+
+def unmap(address: int, size: int) -> None:
+    syscall("munmap", address, size)
 
 
 def write_id_maps(pid: int | str, uids: IdMap, gids: IdMap) -> None:
@@ -93,10 +115,6 @@ def reset_signals() -> None:
 
 def signalfd(number: int) -> int:
     return syscall("signalfd4", -1, words(1 << (number - 1)), 8, os.O_CLOEXEC)
-
-
-def string_array(items: list[bytes]) -> ctypes.Array[ctypes.c_char_p]:
-    return (ctypes.c_char_p * (len(items) + 1))(*items, None)
 
 
 def retitle(title: bytes) -> None:

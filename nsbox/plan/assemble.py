@@ -36,7 +36,8 @@ class Prepared(NamedTuple):
     warnings: list[str]
     workspace: str | None
     secrets: list[str]  # the values of variables, which no log may hold
-    hold: BinaryIO | None = None  # on the image, to be closed when the sandbox is gone
+    stamp: tuple[int, ...] | None  # of what its mounts show, if they can be made ahead of a run
+    hold: BinaryIO | None  # on the image, to be closed when the sandbox is gone
 
 
 def arguments(command: object) -> list[bytes]:
@@ -53,17 +54,17 @@ def arguments(command: object) -> list[bytes]:
         raise PolicyError(f"command: {error}") from None
 
 
-def prepare(argv: list[bytes], effective: Effective, protected: Sequence[str] = ()) -> Prepared:
+def prepare(effective: Effective, protected: Sequence[str] = ()) -> Prepared:
     """`protected` are host files that the command must not be able to change."""
     if not calls.SUPPORTED:
         raise SetupError("nsbox needs Linux and a 64-bit Python on x86-64 or aarch64")
     try:
-        return _prepare(argv, effective, protected)
+        return _prepare(effective, protected)
     except OSError as error:
         raise SetupError(f"cannot plan the sandbox: {error}") from error
 
 
-def _prepare(argv: list[bytes], effective: Effective, protected: Sequence[str]) -> Prepared:
+def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
     policy = effective.policy
     process, files, level = policy.process, policy.filesystem, policy.level
     image = None
@@ -93,9 +94,9 @@ def _prepare(argv: list[bytes], effective: Effective, protected: Sequence[str]) 
         "root": [],
         "masks": [],
         "show_cgroup": False,
+        "shares_nothing": False,
         "stage": None,
         "command": {
-            "argv": argv,
             "env": [],
             "cwd": os.fsencode(os.path.join(start, process.cwd or "")),
             "umask": _umask(),
@@ -116,6 +117,10 @@ def _prepare(argv: list[bytes], effective: Effective, protected: Sequence[str]) 
         _add_filter(plan, policy, shares)
     plan["command"]["env"] = [os.fsencode(f"{name}={value}") for name, value in env.items()]
 
+    stamp = _stamp(plan, policy, shares, image.rootfs if image else files.rootfs)
+    private = stamp and level == 2 and not (shares.shown or files.rootfs or access.spec)
+    plan["shares_nothing"] = bool(private)
+
     whitelist = policy.syscalls.mode == "whitelist"
     enforced: dict[str, Any] = {"level": level, "namespaces": plan["namespaces"]}
     enforced["seccomp"] = printable(policy.syscalls.profile) if whitelist else "blacklist"
@@ -127,8 +132,42 @@ def _prepare(argv: list[bytes], effective: Effective, protected: Sequence[str]) 
     warnings = [*shares.warnings, *access.warnings, *(_core_warning() if level else [])]
     workspace = printable(shares.workspace.real) if shares.workspace else None
     return Prepared(
-        plan, enforced, warnings, workspace, list(given.values()), image.hold if image else None
+        plan,
+        enforced,
+        warnings,
+        workspace,
+        list(given.values()),
+        stamp,
+        image.hold if image else None,
     )
+
+
+def _stamp(
+    plan: Plan, policy: Policy, shares: Shares, rootfs: str | None
+) -> tuple[int, ...] | None:
+    """A guard comes off when the host replaces its file, so one must not be mounted ahead."""
+    guarded = sum(op[0] in ("pin", "freeze", "mask") for op in plan["root"]) > 1  # /proc/sys
+    if guarded or policy.filesystem.hidden or any(shown.staged for shown in shares.shown):
+        return None
+    if plan["network"] and policy.network.publish:
+        return None
+    sources = [*filter(None, [rootfs]), *(shown.source for shown in shares.shown)]
+    infos = [os.stat(source) for source in sources]
+    changed = os.stat("/etc").st_mtime_ns
+    return changed, *(n for info in infos for n in (info.st_dev, info.st_ino, info.st_ctime_ns))
+
+
+def still_holds(prepared: Prepared) -> bool:
+    """Whether the same policy would give this plan again, if that can be told at a glance."""
+    simple = prepared.plan["shares_nothing"] and not prepared.hold
+    return simple and prepared.stamp == (os.stat("/etc").st_mtime_ns,)
+
+
+def is_quick(policy: Policy) -> bool:
+    """Whether planning and finishing a run is sure not to wait for a disk, a lock or a program."""
+    files = policy.filesystem
+    slow = files.workspace or files.read_write or files.python or files.image
+    return not (slow or policy.network.mode != "none")
 
 
 def _add_root(

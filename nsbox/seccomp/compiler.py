@@ -12,7 +12,7 @@ from nsbox.seccomp.rules import Condition, Filter, Rule, errno_of
 
 Chain = tuple[Filter, ...]
 
-_LAUNCH_CALLS = "sendmsg", "execve", "write", "exit_group"
+_LAUNCH_CALLS = "sendmsg", "read", "chdir", "execve", "write", "exit_group"
 _BINARY_TREE = 2
 _INSTRUCTION = struct.Struct("HBBI")
 _RETURN_ALLOW = 0x06, 0, 0, 0x7FFF_0000

@@ -72,7 +72,9 @@ class Identity:
             _, _, source, flags, opener = op
             if stage and opener == "stage":
                 if stage["overlay"]:
-                    trees.append(self._overlay(source, stage["folder"]))
+                    overlay, files = self.open_stage(source, stage)
+                    trees.append(overlay)
+                    os.close(files)
                     continue
                 source = stage["folder"] + b"/files"
             try:
@@ -99,34 +101,46 @@ class Identity:
                     "as a workspace in mode rw, move it to ext4, XFS or Btrfs, or do not be root"
                 ) from error
 
-    def _overlay(self, workspace: bytes, stage: bytes) -> int:
-        """Mounted by root, an overlay can rename folders and copy up other users' entries."""
+    def open_stage(self, workspace: bytes, stage: Stage) -> list[int]:
+        """For an init that has left the host's files: mounts of the workspace and of its stage."""
+        folder, ids = stage["folder"], ((self.uid, self.uid, 1), (self.gid, self.gid, 1))
+        # Mounted by root, an overlay can rename folders and copy up other users' entries.
+        mapping = None
+        if self.is_root and stage["overlay"]:
+            owner = os.stat(workspace)
+            mapping = self._mapping(owner.st_uid, owner.st_gid)
 
         def mount(parent: Channel) -> None:
             # Before Linux 6.15 a layer has to be attached, so this is in a namespace of its own.
             try:
+                if not self.is_root:
+                    process.write_id_maps("self", [ids[0]], [ids[1]])
                 mounts.make_all_private()
-                lower = mounts.clone_path(workspace)
-                mounts.map_ids(lower, mapping)
-                mounts.attach(lower, open_exact(stage + b"/lower"))
-                parent.send("", [mounts.new_overlay(lower, stage, privileged=True)])
+                if mapping is not None:
+                    lower = mounts.clone_path(workspace)
+                    mounts.map_ids(lower, mapping)
+                    mounts.attach(lower, open_exact(folder + b"/lower"))
+                    tree = mounts.new_overlay(lower, folder, privileged=True)
+                elif stage["overlay"]:
+                    tree = mounts.new_overlay(open_exact(workspace), folder, privileged=False)
+                else:
+                    tree = mounts.clone_path(folder + b"/files")
+                parent.send("", [tree, mounts.clone_path(folder + b"/files")])
             except OSError as error:
                 parent.send(error.strerror)
 
-        owner = os.stat(workspace)
-        mapping = self._mapping(owner.st_uid, owner.st_gid)
-        with _child("mount", mount) as (_, child):
+        with _child(["mount"] if self.is_root else ["user", "mount"], mount) as (_, child):
             cause, fds = child.receive()
         if not fds:
             raise OverlayError(f"cannot mount an overlay: {cause}")
-        return fds[0]
+        return fds
 
     def _mapping(self, uid: int, gid: int) -> int:
         """A user namespace that turns this owner into the sandbox user."""
         if (uid, gid) not in self._mappings:
             if len(self._mappings) == _MAPPINGS_KEPT:
                 os.close(self._mappings.pop(next(iter(self._mappings))))
-            with _child("user", lambda parent: None) as (pid, _):
+            with _child(["user"], lambda parent: None) as (pid, _):
                 process.write_id_maps(pid, _turn("uid", uid, self.uid), _turn("gid", gid, self.gid))
                 self._mappings[uid, gid] = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
         return self._mappings[uid, gid]
@@ -144,12 +158,12 @@ def _turn(kind: str, owner: int, sandbox: int) -> process.IdMap:
 
 
 @contextmanager
-def _child(namespace: str, work: Callable[[Channel], None]) -> Iterator[tuple[int, Channel]]:
-    """A process in a new namespace, which does its work and lives until the block ends."""
+def _child(namespaces: list[str], work: Callable[[Channel], None]) -> Iterator[tuple[int, Channel]]:
+    """A process in new namespaces, which does its work and lives until the block ends."""
     ours, theirs = Channel.pair()
     with closing(ours):
         with closing(theirs):
-            pid, pidfd = process.clone(process.NAMESPACES[namespace])
+            pid, pidfd = process.clone(sum(process.NAMESPACES[name] for name in namespaces))
             if pid == 0:
                 try:
                     ours.close()

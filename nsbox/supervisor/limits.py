@@ -1,12 +1,10 @@
-"""Putting a run's limits in force, by cgroup where there is one, and reading what it used."""
+"""Putting a sandbox's limits in force, by cgroup where there is one."""
 
 from __future__ import annotations
 
 import math
 import os
 import resource
-import signal
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nsbox import text
@@ -16,8 +14,7 @@ from nsbox.cgroups.member import Member
 from nsbox.errors import SetupError
 from nsbox.linux import kernelfs
 from nsbox.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
-from nsbox.supervisor import polling, remedies
-from nsbox.supervisor.loop import Scope
+from nsbox.supervisor import remedies
 
 if TYPE_CHECKING:
     from nsbox.wire import Op, Plan
@@ -26,39 +23,30 @@ _KEPT_ELSEWHERE = {
     **dict.fromkeys(["timeout", "max_output", "pad_time"], "supervisor"),
     **dict.fromkeys(["max_total_size", "max_inodes"], "polling"),
 }
-_MEMORY_POLL = 0.02
-_OOM_POLL = 0.25
-_SHORTEST_CPU_POLL = 0.005
 
 
 class Limits:
-    def __init__(
-        self, plan: Plan, layout: Layout, scope: Scope, end: Callable[[str], None]
-    ) -> None:
+    def __init__(self, plan: Plan, layout: Layout, cgroup: Cgroup) -> None:
         self._wanted = plan["limits"]
         self._required = plan["required"]
         binds = (op for op in plan["root"] if op[0] == "bind")
         self._has_live_bind = any(not op[3] & RDONLY and op[4] != "stage" for op in binds)
         self._layout = layout
-        self._scope = scope
-        self._end = end
         self._fallbacks: dict[str, str] = {}
-        self._alarm: int | None = None
-        self.cgroup = Cgroup(layout, plan["id"])
+        self.cgroup = cgroup
         self.rlimits: list[tuple[int, int, int]] = []
         self.affinity: list[int] | None = None
         self.enforced: dict[str, tuple[Any, str | None]] = {}
 
-    def apply(self, isolated: bool) -> None:
+    def apply(self, isolated: bool, lasting: bool) -> None:
         try:
             self.cgroup.create()
             self._limit_memory(self._wanted["memory"])
             self._limit_cpus(self._wanted["cpus"])
-            self._limit_pids(self._wanted["pids"])
+            self._limit_pids(self._wanted["pids"], spare=int(lasting))
             self._limit_the_rest()
         except OSError as error:
-            message = f"cannot set up the cgroup: {error.filename}: {error.strerror}"
-            raise SetupError(message) from error
+            raise _cgroup_error(error) from error
         self._set_rlimits(isolated)
         for name, mechanism in _KEPT_ELSEWHERE.items():
             value = self._wanted.get(name)
@@ -99,13 +87,14 @@ class Limits:
             first = int.from_bytes(os.urandom(2)) % len(allowed)
             self.affinity = (allowed[first:] + allowed[:first])[: math.ceil(cpus)]
 
-    def _limit_pids(self, count: int | None) -> None:
+    def _limit_pids(self, count: int | None, spare: int) -> None:
+        """`spare` makes room for the process that waits for the next command."""
         member = self._member("pids", count, "pids", "rlimit")
         if member and count:
-            member.limit_pids(count)
+            member.limit_pids(min(count + spare, 1 << 22))
         elif count:
             # Counted for each user namespace, in which init is one more.
-            most = min(count + 1, _hard_limit(resource.RLIMIT_NPROC))
+            most = min(count + spare + 1, _hard_limit(resource.RLIMIT_NPROC))
             self.rlimits.append((resource.RLIMIT_NPROC, most, most))
 
     def _limit_the_rest(self) -> None:
@@ -141,8 +130,19 @@ class Limits:
             core = min(1, _hard_limit(resource.RLIMIT_CORE))  # see profiles/syscalls/always-blocked
             self.rlimits.append((resource.RLIMIT_CORE, core, core))
 
-    def in_force(self) -> dict[str, Any]:
-        return {name: value for name, (value, by) in self.enforced.items() if by}
+    def repeat_in(self, child: Cgroup) -> None:
+        """Make one command's cgroup. Runtimes size themselves by its limits, not its parent's."""
+        wanted = self._wanted
+        try:
+            child.create()
+            if (member := child.get("memory")) and wanted["memory"]:
+                member.limit_memory(wanted["memory"])
+            if (member := child.get("cpu")) and wanted["cpus"]:
+                member.limit_cpus(wanted["cpus"])
+            if (member := child.get("pids")) and wanted["pids"]:
+                member.limit_pids(wanted["pids"])
+        except OSError as error:
+            raise _cgroup_error(error) from error
 
     def fallback_warning(self) -> str | None:
         if not self._fallbacks:
@@ -165,82 +165,9 @@ class Limits:
                 ops += [("link", b"/sys/fs/cgroup/" + name, label) for name in label.split(b",")]
         return ops
 
-    def arm(self) -> None:
-        """Before the command starts: be ready for its first out-of-memory kill."""
-        if (member := self.cgroup.get("memory")) and (alarm := member.oom_alarm()) is not None:
-            self._alarm = alarm
-            self._scope.watch(alarm, lambda: self._on_alarm(member, alarm))
-            self._scope.after("oom", _OOM_POLL, lambda: self._poll_oom(member))
 
-    def watch(self, elapsed: float, proc: int) -> None:
-        """Once it runs: keep the limits that the kernel does not."""
-        if (timeout := self._wanted["timeout"]) is not None:
-            self._scope.after("timeout", timeout - elapsed, lambda: self._end("timeout"))
-        if self._wanted["cpu_time"] is not None:
-            self._poll_cpu_time()
-        if (size := self._wanted["memory"]) and not self.cgroup.get("memory"):
-            self._scope.after("memory", _MEMORY_POLL, lambda: self._poll_memory(proc, size))
-
-    def _on_alarm(self, member: Member, alarm: int) -> None:
-        os.eventfd_read(alarm)
-        if member.out_of_memory(alarmed=True):
-            self._end("memory")
-        else:
-            self._scope.after("oom", _SHORTEST_CPU_POLL, lambda: self._poll_oom(member))
-
-    def _poll_oom(self, member: Member) -> None:
-        """v1 has no alarm for a kill that the whole host's shortage causes."""
-        if member.out_of_memory():
-            self._end("memory")
-        else:
-            self._scope.after("oom", _OOM_POLL, lambda: self._poll_oom(member))
-
-    def _poll_memory(self, proc: int, size: int) -> None:
-        if polling.exceeds(proc, size):
-            self._end("memory")
-        else:
-            self._scope.after("memory", _MEMORY_POLL, lambda: self._poll_memory(proc, size))
-
-    def _cpu_time_left(self) -> float:
-        limit, member = self._wanted["cpu_time"], self.cgroup.get("cpuacct")
-        return math.inf if limit is None or member is None else limit - member.cpu_time()
-
-    def _poll_cpu_time(self) -> None:
-        if (left := self._cpu_time_left()) <= 0:
-            self._end("cpu_time")
-        else:
-            soonest = max(left / (os.cpu_count() or 1), _SHORTEST_CPU_POLL)
-            self._scope.after("cpu_time", soonest, self._poll_cpu_time)
-
-    def exceeded(self, wall_time: float, wait_status: int) -> str | None:
-        """After the end: a limit that the command passed before the supervisor could act."""
-        if (member := self.cgroup.get("memory")) and member.out_of_memory():
-            return "memory"
-        if self._cpu_time_left() <= 0:
-            return "cpu_time"
-        if wait_status & 0x7F == signal.SIGXFSZ and self._wanted["max_file_size"] is not None:
-            return "max_file_size"
-        return "timeout" if wall_time > (self._wanted["timeout"] or math.inf) else None
-
-    def refused_forks(self) -> bool:
-        member = self.cgroup.get("pids")
-        return bool(member and self._wanted["pids"] and member.refused_forks())
-
-    def usage(self) -> dict[str, float | None]:
-        """The figures that the cgroup has."""
-        figures: dict[str, float | None] = {}
-        if member := self.cgroup.get("cpuacct"):
-            figures["cpu_time"] = member.cpu_time()
-        if member := self.cgroup.get("memory"):
-            figures["memory_peak"] = member.memory_peak()
-        if (member := self.cgroup.get("io")) and (moved := member.io_bytes()):
-            figures["io_read"], figures["io_write"] = moved
-        return figures
-
-    def close(self) -> None:
-        if self._alarm is not None:
-            os.close(self._alarm)
-            self._alarm = None
+def _cgroup_error(error: OSError) -> SetupError:
+    return SetupError(f"cannot set up the cgroup: {error.filename}: {error.strerror}")
 
 
 def _hard_limit(kind: int) -> int:

@@ -19,6 +19,7 @@ class Loop:
         self._timers: dict[int, Callback] = {}
         self._due: list[tuple[float, int]] = []
         self._ids = itertools.count()
+        self.turns = 0
 
     def watch(self, fd: int, callback: Callback, writable: bool = False) -> None:
         self._epoll.register(fd, select.EPOLLOUT if writable else select.EPOLLIN)
@@ -41,6 +42,7 @@ class Loop:
             heapq.heapify(self._due)
 
     def turn(self) -> None:
+        self.turns += 1
         wait = self._due[0][0] - time.monotonic() if self._due else _LONGEST_WAIT
         events = self._epoll.poll(min(max(wait, 0), _LONGEST_WAIT))
         # A callback may close a descriptor of this batch, and a new one may take its number.
@@ -54,7 +56,7 @@ class Loop:
 
 
 class Scope:
-    """The watchers and timers of one run: they share an error handler and end together."""
+    """The watchers and timers of a sandbox or a command. They share an error handler."""
 
     def __init__(self, loop: Loop, on_error: Callable[[Exception], None]) -> None:
         self._loop = loop

@@ -8,16 +8,17 @@ import signal
 
 from nsbox.channel import Channel
 from nsbox.errors import SetupError
+from nsbox.supervisor.box import Box
 from nsbox.supervisor.host import Host
 from nsbox.supervisor.loop import Loop
-from nsbox.supervisor.run import Run
+from nsbox.supervisor.single import Single
 
 
 class _Request:
     """A caller's channel, until its plan has come."""
 
     def __init__(
-        self, loop: Loop, host: Host, caller: Channel, active: set[_Request | Run]
+        self, loop: Loop, host: Host, caller: Channel, active: set[_Request | Box]
     ) -> None:
         self._loop, self._host, self._caller, self._active = loop, host, caller, active
         active.add(self)
@@ -30,9 +31,14 @@ class _Request:
             self.abandon()
             return
         self._leave()
-        run = Run(self._loop, self._host, self._caller, self._active.discard, *request)
-        self._active.add(run)
-        run.start()
+        kind: type[Box] = Single
+        if request["lasting"]:
+            from nsbox.supervisor.lasting import Lasting
+
+            kind = Lasting
+        box = kind(self._loop, self._host, self._caller, self._active.discard, request)
+        self._active.add(box)
+        box.start()
 
     def abandon(self) -> None:
         self._leave()
@@ -48,7 +54,7 @@ class _Supervisor:
         self._caller = caller
         self._host = host
         self._loop = Loop()
-        self._runs: set[_Request | Run] = set()
+        self._runs: set[_Request | Box] = set()
         self._open = True
         # A service manager signals every process of a job. The caller then decides what happens.
         for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:

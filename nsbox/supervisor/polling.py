@@ -8,16 +8,18 @@ from contextlib import suppress
 from nsbox.linux import kernelfs
 
 
-def exceeds(proc: int, limit: int) -> bool:
-    """Whether the processes in this /proc, other than init, hold more than `limit` bytes."""
+def largest_if_over(proc: int, limit: int) -> int | None:
+    """The largest process in this /proc, if all but init together hold more than `limit` bytes."""
     top = f"/proc/self/fd/{proc}"
-    tasks = [f"{top}/{name}" for name in os.listdir(top) if name.isdigit() and name != "1"]
+    pids = [name for name in os.listdir(top) if name.isdigit() and name != "1"]
     # RSS is cheap but counts a page once for each fork that shares it, so PSS confirms.
-    rough = [_held(task, "status", "RssAnon", "RssShmem", "VmSwap") or 0 for task in tasks]
-    if sum(rough) <= limit:
-        return False
-    exact = [_held(task, "smaps_rollup", "Pss_Anon", "Pss_Shmem", "SwapPss") for task in tasks]
-    return sum(r if e is None else e for r, e in zip(rough, exact, strict=True)) > limit
+    held = {p: _held(f"{top}/{p}", "status", "RssAnon", "RssShmem", "VmSwap") or 0 for p in pids}
+    if sum(held.values()) <= limit:
+        return None
+    for pid in pids:
+        exact = _held(f"{top}/{pid}", "smaps_rollup", "Pss_Anon", "Pss_Shmem", "SwapPss")
+        held[pid] = held[pid] if exact is None else exact
+    return int(max(held, key=held.__getitem__)) if sum(held.values()) > limit else None
 
 
 def _held(process: str, name: str, *fields: str) -> int | None:

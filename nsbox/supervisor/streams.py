@@ -1,4 +1,4 @@
-"""A run's standard streams. The command gets only pipes made here, or its own terminal."""
+"""A command's standard streams. The command gets only pipes made here, or its own terminal."""
 
 from __future__ import annotations
 
@@ -17,37 +17,66 @@ _CHUNK = 1 << 16
 _LARGEST_PIPE = 1 << 20
 
 
+CAPTURING: Stdio = {"streams": ["buffer"] * 3, "input": b"", "terminal": None}
+
+
 class Streams:
-    def __init__(self, scope: Scope, max_output: int | None) -> None:
+    def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._max_output = max_output
-        self._buffered: dict[int, int] = {}
+        self._max_output: int | None = None
+        self._ends: dict[int, int] = {}  # ours, by stream
+        self._buffered: dict[int, int] = {}  # those of them that the caller does not take
         self._input = memoryview(b"")
-        self.command_ends: list[int] = []
-        self.caller_ends: list[int] = []
-        self.wiring: list[int | None] = []  # see wire.Job.stdio
         self.output = {1: bytearray(), 2: bytearray()}
         self.truncated = False
 
-    def open(self, stdio: Stdio, identity: Identity) -> None:
-        self._input = memoryview(stdio["input"])
+    def open(self, stdio: Stdio, identity: Identity) -> tuple[list[int], list[int | None]]:
+        """Returns the command's ends, and their wiring (see wire.Berth.stdio)."""
+        pipes: list[int] = []
+        wiring: list[int | None] = []
+        try:
+            for stream, kind in enumerate(stdio["streams"]):
+                if kind in ("terminal", "stdout"):
+                    wiring.append(None if kind == "terminal" else wiring[1])
+                    continue
+                theirs, self._ends[stream] = os.pipe() if stream == 0 else reversed(os.pipe())
+                wiring.append(len(pipes))
+                pipes.append(theirs)
+                identity.give(theirs)
+        except OSError:
+            close_all(pipes)
+            raise
+        return pipes, wiring
+
+    def attach(self, stdio: Stdio, max_output: int | None) -> None:
+        self._input, self._max_output = memoryview(stdio["input"]), max_output
         for stream, kind in enumerate(stdio["streams"]):
-            if kind in ("terminal", "stdout"):
-                self.wiring.append(None if kind == "terminal" else self.wiring[1])
+            if kind != "buffer":
                 continue
-            theirs, ours = os.pipe() if stream == 0 else reversed(os.pipe())
-            self.wiring.append(len(self.command_ends))
-            self.command_ends.append(theirs)
-            if kind == "pipe":
-                self.caller_ends.append(ours)
+            ours = self._buffered[stream] = self._ends.pop(stream)
+            if stream == 0 and not self._input:
+                self._close(0)
+                continue
+            os.set_blocking(ours, False)
+            if stream == 0:
+                self._scope.watch(ours, self._feed, writable=True)
             else:
-                self._buffered[stream] = ours
-                os.set_blocking(ours, False)
-                if stream == 0:
-                    self._scope.watch(ours, self._feed, writable=True)
-                else:
-                    self._scope.watch(ours, partial(self._on_readable, stream))
-            identity.give(theirs)
+                self._scope.watch(ours, partial(self._on_readable, stream))
+
+    def hand_over(self) -> list[int]:
+        """The ends for the caller, in the streams' order."""
+        return [self._ends.pop(stream) for stream in sorted(self._ends)]
+
+    def captured(self) -> dict[str, bytes]:
+        return {"stdout": bytes(self.output[1]), "stderr": bytes(self.output[2])}
+
+    def release(self) -> list[int]:
+        """After the command's end: the pipes that a background process can still write to."""
+        if 0 in self._buffered:
+            self._close(0)
+        for fd in self._buffered.values():
+            self._scope.unwatch(fd)
+        return [self._buffered.pop(stream) for stream in list(self._buffered)]
 
     def drain(self) -> None:
         """Take what is in the pipes now. An end of file might never come."""
@@ -57,8 +86,7 @@ class Streams:
                     break
 
     def close(self) -> None:
-        close_all(self.command_ends)
-        close_all(self.caller_ends)
+        close_all(self.hand_over())
         for stream in list(self._buffered):
             self._close(stream)
 

@@ -23,77 +23,75 @@ _LISTED_OF_A_SEVERITY, _LISTED_OF_A_CALL = 50, 10
 _ALWAYS = "no setting allows it"
 
 
-class Violations:
-    def __init__(
-        self,
-        rules: Response,
-        scope: Scope,
-        witness: Witness,
-        escape: Callable[[dict[str, Any], int], None],
-    ) -> None:
-        self._rules, self._scope, self._witness, self._escape = rules, scope, witness, escape
-        self._tally = response.Tally(rules)
-        self._listener: int | None = None
-        self._listed_by_severity: Counter[str] = Counter()
+class Findings:
+    """What one command was refused."""
+
+    def __init__(self) -> None:
         self.counts: Counter[tuple[str, str, str]] = Counter()  # by call, type and severity
         self.listed: list[dict[str, Any]] = []
+        self._by_severity: Counter[str] = Counter()
+
+    def count(self, name: str, kind: str, severity: str, most: int) -> bool:
+        """Returns whether there is room to list it."""
+        self.counts[name, kind, severity] += 1
+        room = self._by_severity[severity] < _LISTED_OF_A_SEVERITY
+        return room and self.counts[name, kind, severity] <= most
+
+    def add(self, violation: dict[str, Any]) -> None:
+        self._by_severity[violation["severity"]] += 1
+        self.listed.append(violation)
+
+
+class Violations:
+    """A sandbox's response. It is also the gateway's `Sink`."""
+
+    def __init__(
+        self, rules: Response, witness: Witness, escape: Callable[[dict[str, Any], int], None]
+    ) -> None:
+        self._rules, self._witness, self._escape = rules, witness, escape
+        self._tally = response.Tally(rules)
+        # The running commands. They share the network, so each hears of all that it refuses.
+        self.watchers: list[Findings] = []
 
     @cached_property
     def _refusals(self) -> Refusals:
         refusals: Refusals = marshal.loads(self._rules["refusals"])
         return refusals
 
-    def listen(self, listener: int) -> None:
-        self._listener = listener
-        self._scope.watch(listener, lambda: self._on_call(listener))
-
-    def close(self) -> None:
-        if self._listener is not None:
-            self._scope.unwatch(self._listener)
-            os.close(self._listener)
-            self._listener = None
-
     def record(self, event: str, **details: Any) -> None:
         self._witness.record(event, **details)
 
     def warn(self, message: str) -> None:
-        self._witness.warnings.append(message)
+        if message not in self._witness.warnings:
+            self._witness.warnings.append(message)
 
     def violation(
         self, severity: str, description: str, hint: str, details: dict[str, Any]
     ) -> None:
         """One that the gateway found."""
-        self.counts["gateway", "NETWORK", severity] += 1
         counted = self._tally.add("NETWORK", severity)
         fatal = counted is not None and counted[0] == counted[1]
-        if fatal or self._listed_by_severity[severity] < _LISTED_OF_A_SEVERITY:
-            facts = {"type": "NETWORK", "severity": severity, "description": description}
-            facts["hint"] = hint
-            self._listed_by_severity[severity] += 1
-            self.listed.append({**facts, "timestamp": now(), "details": details})
-            if counted:
-                self.record("POLICY_VIOLATION", **facts, count=counted[0], threshold=counted[1])
+        facts = {"type": "NETWORK", "severity": severity, "description": description, "hint": hint}
+        violation = {**facts, "timestamp": now(), "details": details}
+        for findings in self.watchers:
+            if findings.count("gateway", "NETWORK", severity, _LISTED_OF_A_SEVERITY) or fatal:
+                findings.add(violation)
+        if counted and (fatal or counted[0] <= _LISTED_OF_A_SEVERITY):
+            self.record("POLICY_VIOLATION", **facts, count=counted[0], threshold=counted[1])
         if fatal and counted:
-            self._escape(self.listed[-1], counted[0])
+            self._escape(violation, counted[0])
 
-    def _on_call(self, listener: int) -> None:
+    def answer(self, listener: int, findings: Findings, mute: Callable[[], None]) -> None:
         """One call for each turn of the loop, so that a flood delays no deadline."""
-        try:
-            waiting = seccomp.receive(listener)
-        except EOFError:
-            self.close()
-            return
-        if waiting is None:
+        if (waiting := seccomp.receive(listener)) is None:
             return
         call, pid, number, values = waiting
         name, (_, code, kind, severity, why, hint) = response.refusal_of(
             self._refusals, number, values
         )
-        self.counts[name, kind, severity] += 1
         counted = self._tally.add(kind, severity)
         fatal = counted is not None and counted[0] == counted[1]
-        room = self._listed_by_severity[severity] < _LISTED_OF_A_SEVERITY
-        if fatal or (room and self.counts[name, kind, severity] <= _LISTED_OF_A_CALL):
+        if findings.count(name, kind, severity, _LISTED_OF_A_CALL) or fatal:
             details = {
                 "syscall": name,
                 "number": number,
@@ -102,14 +100,47 @@ class Violations:
             description = f"{details['process']} called {name}, which was refused. {why}"
             violation = {"type": kind, "severity": severity, "description": description}
             violation |= {"timestamp": now(), "hint": hint or _ALWAYS}
-            self._listed_by_severity[severity] += 1
-            self.listed.append({**violation, "details": details})
-            self._witness.blocked(self.listed[-1], counted)
+            findings.add({**violation, "details": details})
+            self._witness.blocked(findings.listed[-1], counted)
         if fatal and counted:
-            self._scope.unwatch(listener)  # this call and any other wait until they are killed
-            self._escape(self.listed[-1], counted[0])
+            mute()  # this call and any other wait until they are killed
+            self._escape(findings.listed[-1], counted[0])
         else:
             seccomp.refuse(listener, call, code)
+
+
+class Listener:
+    """One command's filter. It hangs up when the last process under it has been reaped."""
+
+    def __init__(self, violations: Violations, findings: Findings, scope: Scope) -> None:
+        self._violations, self._findings, self._scope = violations, findings, scope
+        self._fd: int | None = None
+        self._then: Callable[[], None] | None = None
+
+    def listen(self, fd: int) -> None:
+        self._fd = fd
+        self._scope.watch(fd, lambda: self._on_call(fd))
+
+    def when_unused(self, then: Callable[[], None]) -> None:
+        if self._fd is None:
+            then()
+        else:
+            self._then = then
+
+    def _on_call(self, fd: int) -> None:
+        try:
+            self._violations.answer(fd, self._findings, lambda: self._scope.unwatch(fd))
+        except EOFError:
+            self.close()
+            if then := self._then:
+                self._then = None
+                then()
+
+    def close(self) -> None:
+        if self._fd is not None:
+            self._scope.unwatch(self._fd)
+            os.close(self._fd)
+            self._fd = None
 
 
 def _inspect(

@@ -7,13 +7,14 @@ import json
 import os
 import signal
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from nsbox import endings
 from nsbox.audit import preview, quarantine
-from nsbox.audit.log import Chain, Record
+from nsbox.audit.log import Chain, Record, now
 from nsbox.errors import SetupError
 from nsbox.text import printable
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from nsbox import wire
 
 _MOST_SIGNALS = 100
+_TRACE = 5000  # the latest records, for the quarantine
 _AUTH_CRITICAL = 4 * 8 + 2
 
 
@@ -30,17 +32,37 @@ class Witness:
     def __init__(self, plan: wire.Plan, spec: wire.Witness, tell: Callable[[Record], None]) -> None:
         self._plan, self._spec, self._tell = plan, spec, tell
         self._began = time.monotonic()
-        self._trace: list[Record] = []
+        self._trace: deque[Record] = deque(maxlen=_TRACE)
+        self._deferred: list[tuple[str, dict[str, Any]]] = []
+        self._secrets = dict.fromkeys(spec["secrets"])
+        self._about: dict[str, Any] = {}
         self._signals = 0
         self._marker: int | None = None
         self.chain = Chain(spec["log"], plan["id"])
         self.alert: str | None = None
         self.warnings: list[str] = []
+        self.standing = 0  # how many of them hold for each command of a lasting sandbox
 
     def record(self, event: str, **details: Any) -> None:
-        self._trace.append(self.chain.add(event, details))
-        if self._spec["tell_caller"]:
-            self._tell(self._trace[-1])
+        events, self._deferred = [*self._deferred, (event, details)], []
+        for record in self.chain.add_all(events):
+            self._trace.append(record)
+            if self._spec["tell_caller"]:
+                self._tell(record)
+
+    def _note(self, defer: bool, event: str, **details: Any) -> None:
+        """`defer` if another record follows at once, so that one write takes both."""
+        if defer:
+            self._deferred.append((event, details))
+        else:
+            self.record(event, **details)
+
+    def take_warnings(self) -> list[str]:
+        taken, self.warnings = self.warnings, self.warnings[: self.standing]
+        return taken
+
+    def add_secrets(self, values: list[str]) -> None:
+        self._secrets |= dict.fromkeys(values)
 
     @contextmanager
     def leniently(self, what: str = "") -> Iterator[None]:
@@ -51,21 +73,29 @@ class Witness:
             if (warning := f"{what}{error}") not in self.warnings:
                 self.warnings.append(warning)
 
-    def created(self) -> None:
-        self._marker = os.memfd_create(f"nsbox-{self._plan['id']}")  # for `audit verify`
-        self.record("SANDBOX_CREATED", **self._spec["about"], supervisor=os.getpid())
+    def created(self, about: dict[str, Any], defer: bool = False) -> None:
+        self._about = {**self._spec["about"], **about, "supervisor": os.getpid()}
+        self._marker = os.memfd_create(f"nsbox-{self._plan['id']}")
+        self._note(defer, "SANDBOX_CREATED", **self._about)
         for details in self._spec["approved"]:
-            self.record("APPROVAL", **details)
+            self._note(defer, "APPROVAL", **details)
 
-    def signal(self, number: int, source: str) -> None:
+    def publish(self, init: int | None) -> None:
+        """The marker's name tells `audit verify` that this runs, and its content `nsbox ps`."""
+        if self._marker is not None and init and self._about:
+            facts = {"init": init, "state": self._spec["state"], "timestamp": now()}
+            os.write(self._marker, json.dumps(self._about | facts).encode())
+            self._about = {}
+
+    def signal(self, number: int, source: str, **label: Any) -> None:
         self._signals += source == "forwarded"
         if source != "forwarded" or self._signals <= _MOST_SIGNALS:
             name = next((each.name for each in signal.Signals if each == number), str(number))
-            self.record("SIGNAL", signal=int(number), name=name, source=source)
+            self.record("SIGNAL", signal=int(number), name=name, source=source, **label)
 
     def masked(self, text: str) -> str:
         """For what a sandbox could have copied from its environment."""
-        return printable(preview.mask(text, self._spec["secrets"]))
+        return printable(preview.mask(text, self._secrets))
 
     def blocked(self, violation: dict[str, Any], counted: tuple[int, int | None] | None) -> None:
         facts = {key: violation[key] for key in ("type", "severity", "description", "hint")}
@@ -74,14 +104,15 @@ class Witness:
             name, (count, threshold) = violation["details"]["syscall"], counted
             self.record("POLICY_VIOLATION", **facts, syscall=name, count=count, threshold=threshold)
 
-    def escape(self, violation: dict[str, Any], count: int) -> None:
+    def escape(self, violation: dict[str, Any], count: int, argv: list[bytes]) -> None:
         tool, run_id = self._spec["about"]["tool"], self._plan["id"]
         what = f"violation {count} ended sandbox {run_id}: {violation['description']}"
         self.alert = printable(f"CRITICAL: escape attempt{f' by {tool}' if tool else ''}: {what}")
         with self.leniently("cannot quarantine the run: "):
-            command = [printable(os.fsdecode(word)) for word in self._plan["command"]["argv"]]
+            command = [printable(os.fsdecode(word)) for word in argv]
             case = {"tool": tool, "command": command, "violation": violation}
-            case["changes"] = run_id if self._plan["stage"] else None
+            stage = self._plan["stage"]
+            case["changes"] = os.fsdecode(os.path.basename(stage["folder"])) if stage else None
             quarantine.open_case(self._quarantine(), run_id, case, self._spec["policy"])
         with self.leniently():
             facts = {"description": violation["description"], "violations": count, "tool": tool}
@@ -90,38 +121,48 @@ class Witness:
             with self.leniently("cannot reach syslog: "):
                 _syslog(address, self.alert)
 
-    def exited(self, outcome: wire.Outcome, counts: dict[tuple[str, str, str], int]) -> None:
+    def exited(
+        self,
+        outcome: wire.Outcome,
+        counts: dict[tuple[str, str, str], int],
+        defer: bool,
+        **label: Any,
+    ) -> None:
+        self._signals = 0
         wait_status, ended_by = outcome["wait_status"], outcome["ended_by"]
         status, code = endings.classify(wait_status, ended_by, outcome["exec_status"])
         limits = [*outcome["hit"], *(["tmpfs"] if outcome["full"] else [])]
         for limit in limits + ([ended_by] if ended_by and status != "violation" else []):
             value = outcome["enforced"].get(limit, [None])[0]
             self.record(
-                "RESOURCE_LIMIT_EXCEEDED", limit=limit, value=value, fatal=limit == ended_by
+                "RESOURCE_LIMIT_EXCEEDED",
+                limit=limit,
+                value=value,
+                fatal=limit == ended_by,
+                **label,
             )
         if os.WIFSIGNALED(wait_status):
-            self.signal(os.WTERMSIG(wait_status), "fatal")
+            self.signal(os.WTERMSIG(wait_status), "fatal", **label)
         blocked = [
             {"syscall": name, "type": kind, "severity": severity, "count": count}
             for (name, kind, severity), count in counts.items()
         ]
-        self.record(
-            "SANDBOX_EXITED", status=status, exit_code=code, usage=outcome["usage"], blocked=blocked
-        )
+        facts = {"status": status, "exit_code": code, "usage": outcome["usage"], "blocked": blocked}
+        self._note(defer, "SANDBOX_EXITED", **label, **facts)
 
     def _quarantine(self) -> str:
         if self._spec["quarantine"] is None:
             raise SetupError("there is no state folder")
         return self._spec["quarantine"]
 
-    def destroyed(self, output: dict[str, bytearray], **details: Any) -> None:
+    def destroyed(self, output: dict[str, bytes], **details: Any) -> None:
         if self._trace:
             with self.leniently():
                 self.record("SANDBOX_DESTROYED", lifetime=time.monotonic() - self._began, **details)
         if self.alert:
             with self.leniently("cannot quarantine the run: "):
                 trace = "".join(f"{json.dumps(record)}\n" for record in self._trace).encode()
-                files = {"events.jsonl": trace, **{name: bytes(output[name]) for name in output}}
+                files = {"events.jsonl": trace, **output}
                 quarantine.add_evidence(self._quarantine(), self._plan["id"], files)
         if self._marker is not None:
             os.close(self._marker)

@@ -15,14 +15,20 @@ import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import PurePosixPath
+from functools import lru_cache
 
 _FLOCK = struct.Struct("hhqqi4x")
 _PAUSE = 0.01
 
 
+@lru_cache(maxsize=256)
 def _byte(*key: str) -> int:
     return int.from_bytes(hashlib.sha256(os.fsencode("\0".join(key))).digest()[:7])
+
+
+def _parents(folder: str) -> Iterator[str]:
+    while folder != "/":
+        yield (folder := os.path.dirname(folder))
 
 
 class Locks:
@@ -58,11 +64,11 @@ class Locks:
 
     def _claim(self, role: str, folder: str, kind: int = fcntl.F_RDLCK) -> None:
         self._set(kind, _byte(role, "at", folder))
-        for above in PurePosixPath(folder).parents:
-            self._set(kind, _byte(role, "below", str(above)))
+        for above in _parents(folder):
+            self._set(kind, _byte(role, "below", above))
 
     def _rivals(self, role: str, folder: str) -> bool:
-        at = [_byte(role, "at", str(path)) for path in (folder, *PurePosixPath(folder).parents)]
+        at = [_byte(role, "at", path) for path in (folder, *_parents(folder))]
         return any(map(self._taken, [*at, _byte(role, "below", folder)]))
 
     def _claim_alone(self, role: str, rival: str, folder: str, patience: float) -> bool:
@@ -76,9 +82,13 @@ class Locks:
                 return False
             time.sleep(random.SystemRandom().uniform(0, 2 * _PAUSE))
 
-    def mount(self, folder: str) -> None:
+    def mount(self, folder: str, patience: float = math.inf) -> bool:
         """Wait until nothing is being applied there, and keep it so until `unmount`."""
-        self._claim_alone("mounted", "waiting", folder, math.inf)
+        return self._claim_alone("mounted", "waiting", folder, patience)
+
+    def generation(self) -> int:
+        """It changes whenever changes are applied, to any folder."""
+        return os.fstat(self.fd).st_mtime_ns
 
     def unmount(self, folder: str) -> None:
         self._claim("mounted", folder, fcntl.F_UNLCK)
@@ -93,7 +103,11 @@ class Locks:
                 if not told and (told := time.monotonic() > began + 1):
                     on_wait()
                 time.sleep(_PAUSE)
-            yield not busy and self._claim_alone("applying", "applying", folder, math.inf)
+            if not busy:
+                self._claim_alone("applying", "applying", folder, math.inf)
+                stamp = max(time.time_ns(), self.generation() + 10**9)  # for a coarse file system
+                os.utime(self.fd, ns=(stamp, stamp))
+            yield not busy
         finally:
             for role in "applying", "waiting":
                 self._claim(role, folder, fcntl.F_UNLCK)

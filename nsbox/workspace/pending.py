@@ -120,7 +120,8 @@ class Pending:
         if changes.discard or not changes.since:
             changes.drop()
             return False
-        return not self.scan(changes) or self.withhold(changes, INTERRUPTED)
+        reason = ": ".join(filter(None, [changes.reason, INTERRUPTED]))  # a checkpoint has a label
+        return not self.scan(changes) or self.withhold(changes, reason)
 
     def apply(self, changes: ChangeSet, patience: float, force: bool = False) -> str | None:
         """Apply a saved journal after any earlier ones. Returns why it has to wait, if so."""

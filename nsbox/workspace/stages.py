@@ -55,6 +55,17 @@ def owners(changes: ChangeSet, to_host: bool) -> Owners | None:
     return Owners(inside, outside) if to_host else Owners(outside, inside)
 
 
+def scan_would_write(changes: ChangeSet) -> bool:
+    """Whether the stage has a renamed folder, which reading it as an `Upper` fills in."""
+    pending = [""] if changes.overlay and changes.sandbox_user else []
+    with Folder(changes.files) as stage:
+        while pending:
+            if stage.attribute(path := pending.pop(), _REDIRECT):
+                return True
+            pending += [join(path, n) for n, info in stage.entries(path).items() if is_dir(info)]
+    return False
+
+
 class Upper:
     """An overlay's upper layer holds just what was touched."""
 

@@ -18,7 +18,7 @@ from nsbox.plan.shares import WORKSPACE
 from nsbox.policy.model import Filesystem
 from nsbox.result import Change
 from nsbox.workspace import apply, gitindex, pending, store
-from nsbox.workspace.folder import Folder, identity
+from nsbox.workspace.folder import Folder, identity, remove_tree
 from nsbox.workspace.main import perform
 from nsbox.workspace.pending import Pending
 from nsbox.workspace.store import ChangeSet
@@ -38,7 +38,7 @@ class Transaction:
     def __init__(
         self, work: Pending, workspace: str, files: Filesystem, sandbox_user: tuple[int, int] | None
     ) -> None:
-        self._work, self._workspace, mode = work, workspace, files.workspace_mode
+        self.work, self._workspace, mode = work, workspace, files.workspace_mode
         named = [_relative(pattern, workspace) for pattern in files.protected]
         targets = (os.path.realpath(os.path.join(workspace, pattern)) for pattern in named)
         linked = [
@@ -51,8 +51,10 @@ class Transaction:
         self.overlay = mode != "copy" and _overlay_can_work(workspace, work.top, bool(sandbox_user))
 
     def begin(self, run_id: str) -> Stage:
-        work, top = self._work, os.stat(self._workspace)
+        work, top = self.work, os.stat(self._workspace)
         folder = os.path.join(work.top, run_id)
+        if work.mine:
+            work.locks.disown(work.mine)
         work.mine = run_id
         work.locks.own(run_id)
         work.locks.mount(self._workspace)  # for a copy too, which must not see half of an apply
@@ -83,16 +85,41 @@ class Transaction:
         finally:
             if not self.overlay:
                 work.locks.unmount(self._workspace)
-        return {
+        self._stage: Stage = {
             "folder": os.fsencode(folder),
             "overlay": self.overlay,
             "baseline": baseline,
             "since": changes.copied,
         }
+        return self._stage
+
+    @property
+    def changes(self) -> ChangeSet:
+        assert self._changes
+        return self._changes
+
+    def resume(self) -> Stage:
+        """For mounting the stage again. A volatile overlay refuses a work folder that was used."""
+        if self.overlay:
+            remove_tree(work := os.path.join(self.changes.folder, "work"))
+            state.make_private(work)
+        else:
+            self.work.locks.unmount(self._workspace)
+        return self._stage
+
+    def drop(self) -> None:
+        self._close_index()
+        self.changes.drop()
+
+    def note_index(self, changes: ChangeSet) -> None:
+        if self._index is not None:
+            with suppress(OSError), Folder(changes.files) as stage:
+                if stage.stat(gitindex.PATH):
+                    changes.git_index = gitindex.digest(self._index)
 
     def abort(self, started: bool) -> None:
         """If the command has run, its changes stay for the next call to find."""
-        self._work.locks.unmount(self._workspace)
+        self.work.locks.unmount(self._workspace)
         self._close_index()
         if self._changes and (not started or self._discard):
             self._changes.drop()
@@ -102,25 +129,23 @@ class Transaction:
             os.close(self._index)
             self._index = None
 
-    def settle(self, violation: bool) -> Settled:
-        changes = self._changes
-        assert changes
+    def settle(self, violation: bool, reason: str = "the run ended in a violation") -> Settled:
+        changes = self.changes
+        if changes.steps is not None or not os.path.isdir(changes.folder):  # settled before
+            return Settled([])
         try:
-            settled = self._settle(changes, violation)
+            settled = self._settle(changes, reason if violation else None)
         except KeyboardInterrupt as interrupt:
             fate = "the next run there applies" if changes.phase == "applying" else "nsbox has kept"
             interrupt.add_note(note := f"{fate} the remaining changes; {pending.advice(changes)}")
-            self._work.say(f"interrupted: {note}")
+            self.work.say(f"interrupted: {note}")
             raise
         # This may have been the overlay that others were waiting for.
-        return settled._replace(warnings=(*settled.warnings, *self._work.catch_up(self._workspace)))
+        return settled._replace(warnings=(*settled.warnings, *self.work.catch_up(self._workspace)))
 
-    def _settle(self, changes: ChangeSet, violation: bool) -> Settled:
-        work = self._work
-        if self._index is not None:
-            with suppress(OSError), Folder(changes.files) as stage:
-                if stage.stat(gitindex.PATH):
-                    changes.git_index = gitindex.digest(self._index)
+    def _settle(self, changes: ChangeSet, violation: str | None) -> Settled:
+        work = self.work
+        self.note_index(changes)
         self._close_index()
         readable = work.scan(changes)
         work.locks.unmount(self._workspace)
@@ -130,7 +155,7 @@ class Transaction:
         problem = None
         try:
             if violation:  # evidence, even in the mode discard
-                if work.withhold(changes, "the run ended in a violation"):
+                if work.withhold(changes, violation):
                     notes += (f"its changes were rolled back; {pending.advice(changes)}",)
             elif self._discard:
                 changes.drop()
@@ -141,7 +166,7 @@ class Transaction:
         return Settled(_report(steps, steps), problem, notes)
 
     def _apply(self, changes: ChangeSet) -> Settled:
-        work, steps, notes = self._work, changes.steps or [], tuple(changes.notes)
+        work, steps, notes = self.work, changes.steps or [], tuple(changes.notes)
         if not any(step.kind for step in steps):
             # At most the times of folders, which are not worth a wait or a journal.
             if not steps or work.apply(changes, patience=0):

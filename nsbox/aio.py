@@ -1,0 +1,348 @@
+"""`nsbox.arun` and `nsbox.AsyncSandbox`.
+
+The event loop waits for each command. Only work on a workspace, and planning that reads the disk,
+gets a thread, and only for as long as that work takes.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import warnings
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
+
+from nsbox import api, lasting, plan, runner, sandbox
+from nsbox.api import Approve, Command, OnEvent
+from nsbox.blueprint import Blueprint
+from nsbox.client import Connection
+from nsbox.errors import SandboxError, SetupError
+from nsbox.policy import layers
+from nsbox.process import Spawned
+from nsbox.result import Change, Commit, Result
+from nsbox.sandbox import READ_LIMIT, Path
+
+if TYPE_CHECKING:
+    from nsbox import wire
+
+T = TypeVar("T")
+_Done = Connection | runner.Finished
+
+
+async def arun(
+    command: Command,
+    *,
+    input: bytes | str | None = None,
+    text: bool = False,
+    check: bool = False,
+    tool: str | None = None,
+    approve: Approve = (),
+    on_event: OnEvent = None,
+    **settings: Any,
+) -> Result[Any]:
+    """`nsbox.run` for asyncio. Cancelling it kills the command."""
+    argv, front = plan.arguments(command), runner.Front(api.as_bytes("input", input))
+    blueprint = Blueprint(layers.resolve(settings), tool, approve, on_event)
+    supervisor = blueprint.supervisor()
+    while (fd := supervisor.starting()) is not None and not await _readable(fd, within=0.005):
+        pass
+    quick = plan.is_quick(blueprint.policy) and not callable(approve)
+    steps = runner.steps(blueprint, argv, front)
+    return api.deliver(await _drive(steps, _inline if quick else _in_thread), text, check)
+
+
+async def _inline(work: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
+    return work()
+
+
+async def _in_thread(work: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
+    """A thread cannot be stopped, so a cancellation waits for it and then undoes its work."""
+    # Not the loop's executor: once that is full of waits for a lock, its holder could not go on.
+    thread = ThreadPoolExecutor(1, "nsbox")
+    future = asyncio.get_running_loop().run_in_executor(thread, work)
+    thread.shutdown(wait=False)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        while not future.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
+        if undo and not future.exception():
+            await _in_thread(partial(undo, future.result()))
+        raise
+
+
+async def _readable(fd: int, within: float | None = None) -> bool:
+    """With `within`, several tasks may wait for one descriptor, as each watches a copy."""
+    loop = asyncio.get_running_loop()
+    ready = loop.create_future()
+    watched = fd if within is None else os.dup(fd)
+    loop.add_reader(watched, lambda: None if ready.done() else ready.set_result(None))
+    try:
+        if within is None:
+            await ready
+        else:
+            await asyncio.wait([ready], timeout=within)
+        return ready.done()
+    finally:
+        loop.remove_reader(watched)
+        if within is not None:
+            os.close(watched)
+
+
+async def _outcome(connection: Connection) -> wire.Outcome:
+    try:
+        while True:
+            await _readable(connection.fileno())
+            kind, content, _ = connection.receive()
+            if kind == "result":
+                outcome: wire.Outcome = content
+                return outcome
+    except asyncio.CancelledError:
+        connection.call_off()
+        with suppress(SetupError, asyncio.CancelledError):  # closing it waits, should this not
+            while True:
+                await _readable(connection.fileno())
+                if connection.receive()[0] == "result":
+                    break
+        raise
+
+
+def _advance(step: Callable[[Any], Connection], value: object) -> _Done:
+    try:
+        return step(value)
+    except StopIteration as done:
+        finished: runner.Finished = done.value
+        return finished
+
+
+async def _drive(steps: runner.Steps, call: Callable[..., Any]) -> runner.Finished:
+    work = partial(_advance, steps.send, None)
+    while isinstance(done := await call(work, lambda _: steps.close()), Connection):
+        try:
+            work = partial(_advance, steps.send, await _outcome(done))
+        except asyncio.CancelledError:
+            await call(steps.close)
+            raise
+        except GeneratorExit:
+            steps.close()
+            raise
+        except BaseException as error:
+            work = partial(_advance, steps.throw, error)
+    finished: runner.Finished = done
+    return finished
+
+
+class AsyncSandbox:
+    """`nsbox.Sandbox` for asyncio. It starts with `async with`, or when it is awaited."""
+
+    def __init__(
+        self,
+        *,
+        tool: str | None = None,
+        approve: Approve = (),
+        on_event: OnEvent = None,
+        **settings: Any,
+    ) -> None:
+        self._blueprint = Blueprint(layers.resolve(settings), tool, approve, on_event)
+        self._started: lasting.Lasting | None = None
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    @property
+    def _box(self) -> lasting.Lasting:
+        if self._started is None:
+            raise SandboxError("the sandbox has not started: use `async with`, or await it")
+        return self._started
+
+    @property
+    def id(self) -> str:
+        return self._box.id
+
+    def __await__(self) -> Any:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        if self._started is None:
+            start = partial(lasting.Lasting, self._blueprint, runner.Front())
+            self._started = await _in_thread(start, lasting.Lasting.close)
+            weakref.finalize(self, self._started.abandon)
+            for message in self._started.warnings:
+                warnings.warn(f"nsbox: {message}", RuntimeWarning, stacklevel=2)
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        sandbox.report(await self._close(sandbox.INTERRUPTED if error else None), error)
+
+    async def close(self) -> Commit:
+        return await self._close(None)
+
+    async def _close(self, keep: str | None) -> Commit:
+        commit = await _in_thread(partial(self._box.close, keep))
+        if self._watchers:
+            await asyncio.wait(self._watchers)
+        return commit
+
+    async def _call(self, work: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
+        """In the loop, unless that would wait for the workspace."""
+        box = self._box
+        if box.lock.acquire(blocking=False):
+            try:
+                if not box.may_wait():
+                    return work()
+            finally:
+                box.lock.release()
+        return await _in_thread(work, undo)
+
+    async def run(
+        self,
+        command: Command,
+        *,
+        input: bytes | str | None = None,
+        text: bool = False,
+        check: bool = False,
+        **settings: Any,
+    ) -> Result[Any]:
+        """Cancelling it kills the command and all that it has started, and spares the sandbox."""
+        stdio = runner.Front(api.as_bytes("input", input)).stdio()
+        order = self._box.order(plan.arguments(command), stdio, api.own_settings(settings))
+        return api.deliver(await _drive(self._box.steps(order), self._call), text, check)
+
+    async def spawn(
+        self, command: Command, *, pty: bool = False, capture: bool = False, **settings: Any
+    ) -> AsyncProcess:
+        def give_up(spawned: Spawned) -> None:
+            spawned.box.end(spawned.connection, None)
+
+        start = partial(Spawned, self._box, command, pty, capture, settings)
+        spawned = await self._call(start, give_up)
+        try:
+            while not (spawned.fds or spawned.is_over):
+                await self._hear(spawned)
+        except asyncio.CancelledError:
+            if not spawned.is_over:
+                await _in_thread(partial(give_up, spawned))
+            raise
+        spawned.outcome()
+        watcher = asyncio.create_task(self._watch(spawned))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+        process = AsyncProcess(spawned, watcher)
+        await process._connect()
+        return process
+
+    async def _hear(self, spawned: Spawned) -> None:
+        await _readable(spawned.connection.fileno())
+        await self._call(spawned.hear)
+
+    async def _watch(self, spawned: Spawned) -> None:
+        while not spawned.is_over:
+            await self._hear(spawned)
+
+    async def read_file(self, path: Path, *, limit: int | str = READ_LIMIT) -> bytes:
+        return await self._transfer("read", path, b"", sandbox.read_limit(limit))
+
+    async def write_file(self, path: Path, data: bytes | str) -> None:
+        data = api.as_bytes("data", data)
+        await self._transfer("write", path, data, len(data))
+
+    async def _transfer(self, action: str, path: Path, data: bytes, limit: int) -> bytes:
+        order = self._box.file_order(action, path, data, limit)
+        finished = await _drive(self._box.steps(order), self._call)
+        if error := lasting.file_error(finished, path):
+            raise error
+        return finished.result.stdout
+
+    @overload
+    async def diff(self, *, text: Literal[False] = False) -> list[Change]: ...
+
+    @overload
+    async def diff(self, *, text: Literal[True]) -> str: ...
+
+    async def diff(self, *, text: bool = False) -> list[Change] | str:
+        return await _in_thread(partial(self._box.diff, text))
+
+    async def checkpoint(self, *, kill: bool = False) -> int:
+        return await _in_thread(partial(self._box.checkpoint, kill))
+
+    async def rollback(self, mark: int | None = None, *, kill: bool = False) -> None:
+        await _in_thread(partial(self._box.rollback, mark, kill))
+
+    async def commit(self, *, kill: bool = False) -> Commit:
+        return await _in_thread(partial(self._box.commit, kill))
+
+
+class _Reading(asyncio.StreamReaderProtocol):
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(None)  # a terminal ends with EIO
+
+
+class AsyncProcess:
+    """A command that `AsyncSandbox.spawn` has started. It works like asyncio's own processes."""
+
+    stdin: asyncio.StreamWriter
+    stdout: asyncio.StreamReader | None = None
+    stderr: asyncio.StreamReader | None = None
+
+    def __init__(self, spawned: Spawned, watcher: asyncio.Task[None]) -> None:
+        self._spawned, self._watcher, self.pid = spawned, watcher, spawned.pid
+        self._transports: list[asyncio.ReadTransport] = []
+
+    async def _connect(self) -> None:
+        loop, fds = asyncio.get_running_loop(), self._spawned.fds
+        if not fds:
+            raise SandboxError(self._spawned.box.ended or "the command could not start")
+        readers = []
+        for fd in [os.dup(fds[0])] if self._spawned.pty else fds[1:]:
+            readers.append(reader := asyncio.StreamReader())
+            file = open(fd, "rb", buffering=0)  # noqa: SIM115
+            self._transports.append(
+                (await loop.connect_read_pipe(partial(_Reading, reader), file))[0]
+            )
+        self.stdout, self.stderr = [*readers, None, None][:2]
+        protocol = asyncio.StreamReaderProtocol(asyncio.StreamReader())
+        file = open(fds[0], "wb", buffering=0)  # noqa: SIM115
+        transport, _ = await loop.connect_write_pipe(lambda: protocol, file)
+        self.stdin = asyncio.StreamWriter(transport, protocol, None, loop)
+        self._watcher.add_done_callback(lambda _: self.stdin.close())
+
+    @property
+    def result(self) -> Result[bytes] | None:
+        return self._spawned.outcome()
+
+    @property
+    def returncode(self) -> int | None:
+        return None if (result := self.result) is None else result.exit_code
+
+    async def wait(self) -> int:
+        """Cancelling the wait leaves the command running."""
+        await asyncio.shield(self._watcher)
+        assert self.returncode is not None
+        return self.returncode
+
+    async def communicate(self, input: bytes | str | None = None) -> tuple[bytes, bytes]:
+        """Send `input`, read both streams to their end, and wait for the command."""
+        self.stdin.write(api.as_bytes("input", input))
+        self.stdin.close()
+        read = await asyncio.gather(*(s.read() for s in (self.stdout, self.stderr) if s))
+        await self.wait()
+        assert self.result
+        stdout, stderr = [*read, b""][:2] if read else (self.result.stdout, self.result.stderr)
+        return stdout, stderr
+
+    def send_signal(self, number: int) -> None:
+        self._spawned.signal(number, "process")
+
+    def terminate(self) -> None:
+        self._spawned.signal(signal.SIGTERM, "group")
+
+    def kill(self) -> None:
+        self._spawned.signal(signal.SIGKILL, "all")
+
+    def resize(self, rows: int, columns: int) -> None:
+        terminal = self._transports[0].get_extra_info("pipe").fileno() if self._transports else -1
+        self._spawned.resize(terminal, rows, columns)

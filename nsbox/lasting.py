@@ -1,0 +1,305 @@
+"""The caller's side of a sandbox that lasts for many commands. Safe to use from many threads."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from nsbox import api, runner, verdict
+from nsbox.blueprint import Blueprint, new_id
+from nsbox.client import Connection
+from nsbox.errors import OverlayError, PolicyError, SandboxError, SetupError
+from nsbox.policy import values
+from nsbox.result import Change, Commit
+from nsbox.text import printable
+
+if TYPE_CHECKING:
+    from nsbox import wire
+    from nsbox.workspace.history import History
+    from nsbox.workspace.transaction import Settled, Transaction
+
+
+class Lasting:
+    def __init__(self, blueprint: Blueprint, front: runner.Front) -> None:
+        if not blueprint.policy.level:
+            raise PolicyError("level 0 has no sandbox that could last; use nsbox.run or nsbox exec")
+        self.blueprint = blueprint
+        self.lock = threading.RLock()
+        self.ended: str | None = None  # why it takes no more commands
+        self.last_commit: Commit | None = None  # once it has ended
+        self._rolled_back: Settled | None = None
+        self._owner, self._orders = os.getpid(), 0
+        self._history: History | None = None
+        blueprint.supervisor()
+        blueprint.admit(front.ask)
+        with ExitStack() as stack, _as_setup_error():
+            self.prepared, transaction = runner.plan_with_workspace(blueprint, front, stack)
+            try:
+                self._open(transaction)
+            except OverlayError:
+                assert transaction
+                transaction.overlay = False
+                self._open(transaction)
+            if transaction:
+                from nsbox.workspace.history import History
+
+                self.prepared.enforced["workspace"] = "overlay" if transaction.overlay else "copy"
+                self._history = History(transaction, self.id, self._unmount, self._mount)
+            self._resources = stack.pop_all()
+        self.warnings = [*self.prepared.warnings, *filter(None, [self.fallback])]
+        self.prepared.warnings.clear()  # or each result would repeat them
+
+    def _open(self, transaction: Transaction | None) -> None:
+        self.id, request = new_id(), self.blueprint.request(self.prepared, lasting=True)
+        try:
+            stage = transaction.begin(self.id) if transaction else None
+            request["plan"] = {**request["plan"], "id": self.id, "stage": stage}
+            parent = self.blueprint.policy.resources.cgroup_parent
+            self._box = Connection.to_new(request, parent)
+            self._box.on_event = self.blueprint.on_event
+            try:
+                while (message := self._box.receive())[0] != "ready":
+                    pass
+            except BaseException:
+                self._box.close(wait=True)
+                raise
+        except BaseException:
+            if transaction:
+                transaction.abort(started=False)
+            raise
+        self.fallback: str | None = message[1]["fallback"]
+
+    def fileno(self) -> int:
+        """Readable when `check` has something to do."""
+        return self._box.fileno()
+
+    def check(self) -> None:
+        """Pass on the events so far. Raises SandboxError if the sandbox has ended."""
+        if self._owner != os.getpid():
+            raise SandboxError("a sandbox cannot be used after a fork")
+        with self.lock:
+            self._listen(until_closed=False)
+            if self.ended:
+                raise SandboxError(self.ended)
+
+    def _listen(self, until_closed: bool, keep: str | None = None) -> None:
+        """`keep`: why the changes are not to be applied, should the sandbox end in order."""
+        while not self.ended and (until_closed or self._box.readable()):
+            try:
+                kind, content, _ = self._box.receive()
+            except SetupError as error:
+                if self._box.supervisor_died:
+                    self.blueprint.close_chain(self.id, str(error))
+                self._conclude(f"the sandbox has failed: {error}", "its sandbox failed")
+                return
+            if kind == "closed" and content["violation"]:
+                api.raise_alarm(content["alert"])
+                what = content["violation"]["description"]
+                why = "its sandbox ended in a violation"
+                self._conclude(f"the sandbox was ended for a violation: {what}", why, content)
+            elif kind == "closed":
+                self._conclude("the sandbox is closed", keep, content)
+
+    def _conclude(self, ended: str, keep: str | None, facts: Mapping[str, Any] = {}) -> None:
+        self.ended = ended
+        self._box.close()
+        warnings = list(facts.get("warnings", ()))
+        with self._resources:
+            settled = None
+            if self._history:
+                settled = self._history.close(keep, evidence=bool(facts.get("violation")))
+            if settled and facts:
+                linked, head = settled.through_links, facts["chain_head"]
+                self.blueprint.link_violations(self.id, linked, head, warnings)
+        self._rolled_back = settled if keep else None
+        self.last_commit = _commit_of(settled, warnings, keep is not None)
+
+    def close(self, keep: str | None = None) -> Commit:
+        """Kill what still runs, and commit. With `keep`, withhold the changes for that reason."""
+        with self.lock:
+            if not self.ended and self._owner == os.getpid():
+                self._box.call_off()
+                self._listen(until_closed=True, keep=keep)
+            return self.last_commit or Commit([], None, [])
+
+    def abandon(self) -> None:
+        """Without waiting. The next run on its workspace finds the changes, and withholds them."""
+        if not self.ended and self._owner == os.getpid():
+            self.ended = "the sandbox is closed"
+            self._box.close(wait=True)
+            if self._history:
+                self._history.abandon()
+            self._resources.close()
+
+    # Commands
+
+    def order(self, argv: list[bytes], stdio: wire.Stdio, own: Mapping[str, Any]) -> wire.Order:
+        return self.blueprint.order(self.prepared, argv, stdio, own)
+
+    def without_timeout(self) -> dict[str, Any]:
+        """The setting for a command that runs for as long as it may."""
+        ceiling = self.blueprint.effective.ceilings.get("timeout")
+        return {"timeout": ceiling.value if ceiling else None}
+
+    def may_wait(self) -> bool:
+        """Whether `begin` could take long. Call it with the lock held."""
+        return bool(self._history and not self._history.hold_at_once())
+
+    def begin(self, order: wire.Order) -> Connection:
+        with self.lock, _as_setup_error():
+            self.check()
+            if self._history:
+                try:
+                    self._history.hold()
+                finally:
+                    self._end_if_unmounted()
+            connection = self._box.ask(("order", order))
+            self._orders += 1
+            return connection
+
+    def end(self, connection: Connection, outcome: wire.Outcome | None) -> None:
+        """With no outcome, it was cut off: its whole tree is killed first."""
+        connection.close(wait=outcome is None)
+        with self.lock:
+            violation = outcome is not None and outcome["ended_by"] == "violation"
+            self._listen(until_closed=violation or connection.supervisor_died)
+            idle = outcome and outcome["idle_after"] == self._orders and not self.ended
+            if idle and self._history:
+                self._history.release()
+
+    def judge(self, order: wire.Order, outcome: wire.Outcome) -> runner.Finished:
+        settled = self._rolled_back if outcome["ended_by"] == "violation" else None
+        outcome["fallback"] = None
+        result = verdict.judge(self.id, order["argv"], self.prepared, outcome, settled, [], b"")
+        return runner.Finished(result, None, None)
+
+    def steps(self, order: wire.Order) -> runner.Steps:
+        connection, outcome = self.begin(order), None
+        try:
+            outcome = yield connection
+        except SetupError:
+            self.end(connection, None)
+            self.check()
+            raise
+        except BaseException:
+            self.end(connection, None)
+            raise
+        self.end(connection, outcome)
+        return self.judge(order, outcome)
+
+    def file_order(self, action: str, path: object, data: bytes, limit: int) -> wire.Order:
+        try:
+            name = os.fsencode(values.string(path))
+        except ValueError as error:
+            raise PolicyError(f"path: {error}") from None
+        order = self.order([f"{action}_file".encode(), name], runner.Front(data).stdio(), {})
+        task = action, order["cwd"], name, limit
+        return {**order, "argv": [], "task": task, "max_output": None}
+
+    def discard(self, pipes: list[int]) -> None:
+        """Have the supervisor read these until their end."""
+        self._box.send(("discard",), pipes)
+
+    def allow(self, hosts: list[str]) -> None:
+        """Add to the network's allowlist, on the word of a person."""
+        from nsbox.policy import layers
+
+        if self.prepared.enforced.get("network") not in ("proxy", "bridge"):
+            raise PolicyError("this sandbox has no gateway that could allow a host")
+        layers.direct_layer({"allow_hosts": hosts}, flags=False)
+        if any(host.lstrip().startswith("@") for host in hosts):
+            raise PolicyError("a preset cannot be added to a running sandbox")
+        self._ask("allow", hosts)
+
+    # The workspace
+
+    @contextmanager
+    def _staged(self, action: str) -> Iterator[History]:
+        with self.lock, _as_setup_error():
+            self.check()
+            if self._history is None:
+                raise PolicyError(f"{action} needs a workspace in the mode rw, copy or discard")
+            history = self._history
+            try:
+                yield history
+            finally:
+                self._end_if_unmounted()
+
+    def diff(self, text: bool) -> list[Change] | str:
+        with self._staged("diff") as history:
+            changes, lines = history.diff(text)
+        return "".join(f"{line}\n" for line in lines) if text else changes
+
+    def checkpoint(self, kill: bool) -> int:
+        with self._staged("checkpoint") as history:
+            return history.checkpoint(kill)
+
+    def rollback(self, mark: int | None, kill: bool) -> None:
+        with self._staged("rollback") as history:
+            history.rollback(mark, kill)
+
+    def commit(self, kill: bool) -> Commit:
+        if self._history is None:
+            self.check()
+            return Commit([], None, [])
+        with self._staged("commit") as history:
+            return _commit_of(history.commit(kill), [], False)
+
+    def _end_if_unmounted(self) -> None:
+        """A failure between the two mounts leaves no workspace to go on with."""
+        if self._history and not self._history.mounted:
+            self.close(keep="its sandbox could not mount the workspace again")
+
+    def _unmount(self, kill: bool) -> None:
+        kind, holders = self._ask("unmount", kill)
+        if kind == "held":
+            raise SandboxError(
+                f"the workspace is in use by {', '.join(holders)}; end that first, or have it "
+                "killed with kill=True"
+            )
+
+    def _mount(self, stage: wire.Stage) -> None:
+        self._ask("mount", stage)
+
+    def _ask(self, *request: object) -> tuple[str, Any]:
+        connection = self._box.ask(request)
+        try:
+            return connection.receive()[:2]
+        finally:
+            connection.close()
+
+
+def file_error(finished: runner.Finished, path: object) -> OSError | None:
+    """What went wrong in the task of a `file_order`."""
+    result, name = finished.result, os.fsdecode(values.string(path))
+    if result.ok:
+        return None
+    if result.status != "exited":
+        code = errno.ENOSPC if result.status == "disk_limit" else errno.EIO
+        return OSError(code, result.reason, name)
+    causes = {errno.EINVAL: "Not a regular file", errno.ELOOP: "A link loops, or leads into /proc"}
+    return OSError(
+        result.exit_code, causes.get(result.exit_code) or os.strerror(result.exit_code), name
+    )
+
+
+def _commit_of(settled: Settled | None, warnings: list[str], withheld: bool) -> Commit:
+    if settled is None:
+        return Commit([], None, warnings)
+    notes = [printable(note) for note in (*warnings, *settled.warnings)]
+    error = settled.error
+    if withheld and settled.warnings:
+        error = error or "; ".join(settled.warnings)
+    return Commit(settled.changes, error and printable(error), notes)
+
+
+@contextmanager
+def _as_setup_error() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"cannot run the sandbox: {error}") from error

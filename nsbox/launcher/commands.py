@@ -1,0 +1,189 @@
+"""Init's part in the life of each command: forking, starting, signalling and reaping it."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import resource
+import termios
+import time
+
+from nsbox.channel import Channel, close_all
+from nsbox.launcher import executables, lookup, trees
+from nsbox.launcher.command import Handles, Standby
+from nsbox.launcher.root import Place
+from nsbox.launcher.signals import signal
+from nsbox.launcher.steps import StepError, step
+from nsbox.linux import kernelfs, process
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from nsbox.wire import Berth, Job
+
+_TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
+_ALL_CHILDREN = 0x40000000  # __WALL: also those cloned with another exit signal
+
+
+def isolated() -> bool:
+    """Asked of the kernel, since a step meant for a namespace would harm the host."""
+    return os.getpid() == 1
+
+
+class Command:
+    def __init__(self, number: int, standby: Standby, tag: bytes, master: int | None) -> None:
+        self.number, self.standby, self.tag, self.master = number, standby, tag, master
+        self.on_terminal = master is not None
+        self.began: float | None = None
+        self.cwd = self.program = b""
+
+
+class Commands:
+    def __init__(self, job: Job, control: Channel, place: Place) -> None:
+        self._job, self._control, self._place = job, control, place
+        self._ruleset: int | None = None
+        self._by_number: dict[int, Command] = {}
+        self.cgroup_namespace: int | None = None
+        self.restrict_executables()
+
+    def restrict_executables(self) -> None:
+        """Landlock's rules name inodes, so a fresh workspace needs fresh ones."""
+        spec = self._job["command"]
+        if spec["executables"] is not None:
+            if self._ruleset is not None:
+                os.close(self._ruleset)
+            _enter(spec["cwd"])
+            self._ruleset = executables.ruleset(spec["executables"], spec["env"])
+            os.chdir("/")
+
+    def prepare(self, berth: Berth, fds: list[int]) -> None:
+        handles = Handles(self._control.fileno(), fds[: berth["pipes"]], fds[berth["pipes"] :])
+        handles.ruleset, handles.cgroup_namespace = self._ruleset, self.cgroup_namespace
+        tag, master = berth["tag"], None
+        try:
+            if self._job["lasting"] and not tag:
+                with step("create the cgroup namespace"):
+                    process.unshare(process.NAMESPACES["cgroup"])
+                    fds.append(os.open("1/ns/cgroup", os.O_RDONLY, dir_fd=self._place.proc))
+                    handles.cgroup_namespace = fds[-1]
+                    tag = b"cgroup:[%d]" % os.fstat(fds[-1]).st_ino
+            if berth["terminal"]:
+                with step("make a terminal"):
+                    master, handles.terminal = _open_terminal(
+                        self._place.devpts, *berth["terminal"]
+                    )
+                if self._job["lasting"]:
+                    fds.append(handles.terminal)
+                else:  # were the command to lead the session, its group would be deaf to Ctrl-Z
+                    process.take_terminal(handles.terminal)
+            standby = Standby(self._job, berth, handles)
+        finally:
+            close_all(fds)
+        self._by_number[berth["number"]] = Command(berth["number"], standby, tag, master)
+
+    def start(self, number: int, argv: list[bytes], env: list[bytes], cwd: bytes) -> None:
+        if (command := self._by_number.get(number)) is None:  # it has been reported as lost
+            return
+        if argv:
+            _enter(cwd)
+            command.cwd, command.program = cwd, lookup.find(argv[0], env)
+            os.chdir("/")  # or init would hold the workspace
+        command.began = time.monotonic()
+        command.standby.go(cwd, command.program, argv, env)
+        if self._job["lasting"]:
+            trees.send(command.standby.pid, signal.SIGCONT)  # in case another command stopped it
+        masters = [] if command.master is None else [command.master]
+        tag = os.fsdecode(command.tag)
+        self._control.report(
+            "started", number, command.began, command.standby.pid, tag, fds=masters
+        )
+        close_all(masters)
+        command.master = None
+
+    def signal(self, number: int, sent: int, reach: str) -> None:
+        """To the command ("process"), its "group", or "all" that it has started."""
+        if (command := self._by_number.get(number)) is None:
+            return
+        pid = command.standby.pid
+        if reach == "all" and self._job["lasting"]:
+            trees.send(pid, signal.SIGKILL)
+            self.kill_tree(command.tag)
+        elif reach == "all" and isolated():
+            trees.send(-1, sent)
+        else:
+            try:
+                group = os.getpgid(pid) if reach != "process" else os.getpid()
+            except ProcessLookupError:
+                return
+            trees.send(pid if group == os.getpid() else -group, sent)
+
+    def kill_tree(self, tag: bytes) -> None:
+        others = {each.standby.pid for each in self._by_number.values() if each.tag != tag}
+        trees.kill(self._place.proc, tag, others)
+
+    def others(self) -> set[int]:
+        """The processes that commands have started or become."""
+        waiting = {each.standby.pid for each in self._by_number.values() if each.began is None}
+        return trees.pids(self._place.proc) - waiting
+
+    def reap(self) -> Iterator[tuple[Command, int, resource.struct_rusage]]:
+        """The commands that have ended."""
+        while True:
+            try:
+                pid, status, used = os.wait4(-1, os.WNOHANG | os.WUNTRACED | _ALL_CHILDREN)
+            except ChildProcessError:
+                return
+            if not pid:
+                return
+            command = next((c for c in self._by_number.values() if c.standby.pid == pid), None)
+            if command and not os.WIFSTOPPED(status):
+                yield self._by_number.pop(command.number), status, used
+            elif command and command.on_terminal:
+                self._control.report("stopped", command.number)
+
+    def exec_error(self, command: Command) -> tuple[int, str]:
+        """Lets go of one that has ended. Raises StepError if it could not be confined."""
+        failure = command.standby.failure()
+        command.standby.close()
+        if command.master is not None:
+            os.close(command.master)
+        if not failure:
+            return 0, ""
+        if failure[0] != "exec":
+            subject = os.fsdecode(command.cwd) if "working" in failure[0] else failure[1]
+            raise StepError(failure[0], subject, *failure[2:])
+        try:
+            _enter(command.cwd)
+            return lookup.explain(command.program, int(failure[2]), self._ruleset is not None)
+        finally:
+            os.chdir("/")
+
+
+def _enter(cwd: bytes) -> None:
+    with step("enter the working directory", cwd):
+        os.chdir(cwd)
+
+
+def _open_terminal(devpts: int, attributes: bytes | None, size: bytes) -> tuple[int, int]:
+    master = os.open("ptmx", os.O_RDWR | os.O_NOCTTY, dir_fd=devpts)
+    fcntl.ioctl(master, _TIOCSPTLCK, bytes(4))
+    terminal = fcntl.ioctl(master, _TIOCGPTPEER, os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC)
+    if attributes:
+        fcntl.ioctl(terminal, termios.TCSETS, attributes)
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, size)
+    return master, terminal
+
+
+def kill_and_reap_all() -> None:
+    try:
+        if isolated():
+            trees.send(-1, signal.SIGKILL)
+        while True:
+            # Each child that dies leaves its own children to this process, for the next round.
+            if not isolated():
+                for child in kernelfs.read("/proc/thread-self/children").split():
+                    trees.send(int(child), signal.SIGKILL)
+            os.waitpid(-1, _ALL_CHILDREN)
+    except ChildProcessError:
+        pass

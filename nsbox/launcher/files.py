@@ -1,0 +1,52 @@
+"""Reading or writing a file for the caller, in a process that is confined as a command is.
+
+So the sandbox's mounts, permissions and limits apply, and there is no host to be led to.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from nsbox.linux.paths import READ_SAFELY, is_on_proc, open_without_magic
+
+_CHUNK = 1 << 16
+
+
+def perform(line: int, action: str, cwd: bytes, path: bytes, limit: int) -> int:
+    """Copies between the file and the standard streams. Returns an errno, or 0."""
+    os.read(line, 1)
+    os.closerange(3, 2**31 - 1)
+    try:
+        path = os.path.join(cwd, path) if path else path
+        if action == "read":
+            _copy(_regular(open_without_magic(path, READ_SAFELY)), 1, limit)
+            return 0
+        if not os.path.lexists(folder := os.path.dirname(path) or b"/"):
+            os.makedirs(folder, exist_ok=True)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
+        os.ftruncate(target := _regular(open_without_magic(path, flags)), 0)
+        _copy(0, target, limit)
+    except OSError as error:
+        return error.errno or errno.EIO
+    return 0
+
+
+def _regular(fd: int) -> int:
+    mode = os.fstat(fd).st_mode
+    if stat.S_ISDIR(mode):
+        raise OSError(errno.EISDIR, "")
+    if not stat.S_ISREG(mode) or is_on_proc(fd):  # /proc/self would show this process's memory
+        raise OSError(errno.EINVAL, "")
+    return fd
+
+
+def _copy(source: int, target: int, limit: int) -> None:
+    if os.fstat(source).st_size > limit:
+        raise OSError(errno.EFBIG, "")
+    while chunk := os.read(source, _CHUNK):
+        if (limit := limit - len(chunk)) < 0:
+            raise OSError(errno.EFBIG, "")
+        while chunk:
+            chunk = chunk[os.write(target, chunk) :]

@@ -1,0 +1,145 @@
+"""`nsbox.Pool`."""
+
+from __future__ import annotations
+
+import os
+import select
+from collections.abc import Generator, Iterable
+from contextlib import ExitStack, closing
+from typing import Any, Self
+
+from nsbox import api, plan, reserve, runner
+from nsbox.api import Approve, Command, OnEvent
+from nsbox.blueprint import Blueprint
+from nsbox.client import Connection
+from nsbox.errors import PolicyError, SandboxError
+from nsbox.policy import layers, values
+from nsbox.result import Result
+
+_SIZE = values.integer(1, 10_000)
+
+
+class Pool:
+    """Sandboxes of one policy, prepared ahead. Each run gets one that has never been used.
+
+        with nsbox.Pool(size=8, memory="128m") as pool:
+            pool.run(["python3", "-c", "print(1)"])
+
+    `size` is how many stand ready, by default one for each CPU. The other arguments are those of
+    `nsbox.run`. Safe to use from many threads.
+    """
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        tool: str | None = None,
+        approve: Approve = (),
+        on_event: OnEvent = None,
+        **settings: Any,
+    ) -> None:
+        try:
+            self._size = _SIZE.parse(len(os.sched_getaffinity(0)) if size is None else size, "")
+        except ValueError as error:
+            raise PolicyError(f"size: {error}") from None
+        blueprint = self._blueprint = Blueprint(layers.resolve(settings), tool, approve, on_event)
+        self._shelf = reserve.Shelf(1, self._size, None)
+        self._owner: int | None = os.getpid()
+        supervisor = blueprint.supervisor()
+        blueprint.admit(runner.Front().ask)
+        prepared = blueprint.prepare()
+        with ExitStack() as stack:
+            if prepared.hold:
+                stack.enter_context(prepared.hold)
+            supervisor.facts()
+            if stock := self._shelf.stock(supervisor, prepared, blueprint.request(prepared)):
+                stock.fill()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the sandboxes that were not used. Runs in progress go on."""
+        if self._owner == os.getpid():
+            self._shelf.close(wait=True)
+        self._owner = None
+
+    def run(
+        self,
+        command: Command,
+        *,
+        input: bytes | str | None = None,
+        text: bool = False,
+        check: bool = False,
+        **settings: Any,
+    ) -> Result[Any]:
+        """Like `nsbox.run`. `settings` are `timeout`, `max_output`, `env` and `cwd`."""
+        front = runner.Front(api.as_bytes("input", input))
+        return api.deliver(runner.drive(self._steps(command, front, settings), front), text, check)
+
+    def map(
+        self,
+        commands: Iterable[Command],
+        *,
+        text: bool = False,
+        check: bool = False,
+        **settings: Any,
+    ) -> list[Result[Any]]:
+        """Run the commands, `size` at a time, and return their results in the same order."""
+        if isinstance(commands, str | bytes):
+            raise PolicyError("commands: expected a list of commands, not one string")
+        runs = (self._steps(command, runner.Front(), settings) for command in commands)
+        results = {}
+        files = self._blueprint.policy.filesystem
+        # Applying changes waits for the other runs on that workspace, which this thread attends.
+        most = 1 if files.workspace and files.workspace_mode in ("rw", "copy") else self._size
+        with closing(_interleave(runs, most)) as finishing:
+            for index, finished in finishing:
+                results[index] = api.deliver(finished, text, check)
+        return [results[index] for index in range(len(results))]
+
+    def _steps(self, command: Command, front: runner.Front, own: dict[str, Any]) -> runner.Steps:
+        if self._owner != os.getpid():
+            forked = self._owner is not None
+            raise SandboxError(
+                "a pool cannot be used after a fork" if forked else "the pool is closed"
+            )
+        argv = plan.arguments(command)
+        return runner.steps(self._blueprint, argv, front, api.own_settings(own), self._shelf)
+
+
+def _interleave(
+    runs: Iterable[runner.Steps], most: int
+) -> Generator[tuple[int, runner.Finished], None, None]:
+    """Each run's index and end, as they come. Closing it kills those that are still running."""
+    waiting, poller = enumerate(runs), select.poll()
+    active: dict[int, tuple[int, runner.Steps, Connection]] = {}
+
+    def attend(index: int, run: runner.Steps, connection: Connection) -> None:
+        active[connection.fileno()] = index, run, connection
+        poller.register(connection, select.POLLIN)
+
+    try:
+        while True:
+            while len(active) < most and (entry := next(waiting, None)):
+                attend(*entry, next(entry[1]))
+            if not active:
+                return
+            fd = poller.poll()[0][0]
+            index, run, connection = active.pop(fd)
+            poller.unregister(fd)
+            try:
+                try:
+                    kind, content, _ = connection.receive()
+                except BaseException as error:
+                    attend(index, run, run.throw(error))
+                else:
+                    attend(index, run, run.send(content) if kind == "result" else connection)
+            except StopIteration as done:
+                yield index, done.value
+    finally:
+        for _, run, _ in active.values():
+            run.close()

@@ -1,0 +1,167 @@
+"""`nsbox.Sandbox`."""
+
+from __future__ import annotations
+
+import os
+import warnings
+import weakref
+from typing import Any, Literal, Self, overload
+
+from nsbox import api, lasting, plan, runner
+from nsbox.api import Approve, Command, OnEvent
+from nsbox.blueprint import Blueprint
+from nsbox.errors import PolicyError
+from nsbox.policy import layers, values
+from nsbox.process import Process, Spawned
+from nsbox.result import Change, Commit, Result
+
+Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+READ_LIMIT = "64m"
+INTERRUPTED = "an exception ended its sandbox"
+
+
+class Sandbox:
+    """A sandbox that keeps its files, network and background processes across commands.
+
+        with nsbox.Sandbox(workspace=".") as box:
+            box.run("make")
+            mark = box.checkpoint()
+            if not box.run("./refactor && make test").ok:
+                box.rollback(mark)
+
+    The arguments are those of `nsbox.run`. Its limits cover all commands together, apart from
+    `timeout`, `cpu_time` and `max_output`. Leaving the block commits, unless by an exception.
+    Safe to use from many threads.
+    """
+
+    def __init__(
+        self,
+        *,
+        tool: str | None = None,
+        approve: Approve = (),
+        on_event: OnEvent = None,
+        **settings: Any,
+    ) -> None:
+        blueprint = Blueprint(layers.resolve(settings), tool, approve, on_event)
+        self._box = lasting.Lasting(blueprint, runner.Front())
+        self._spawned: list[Process] = []  # dropping a handle must not kill its server
+        self.id = self._box.id
+        weakref.finalize(self, self._box.abandon)
+        for message in self._box.warnings:
+            warnings.warn(f"nsbox: {message}", RuntimeWarning, stacklevel=2)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        report(self._close(INTERRUPTED if error else None), error)
+
+    def close(self) -> Commit:
+        """Kill what still runs, and commit. Calling it again returns the same."""
+        return self._close(None)
+
+    def _close(self, keep: str | None) -> Commit:
+        commit = self._box.close(keep)
+        self._prune()
+        return commit
+
+    def _prune(self) -> None:
+        with self._box.lock:
+            self._spawned = [each for each in self._spawned if each._is_running()]
+
+    def run(
+        self,
+        command: Command,
+        *,
+        input: bytes | str | None = None,
+        text: bool = False,
+        check: bool = False,
+        **settings: Any,
+    ) -> Result[Any]:
+        """Like `nsbox.run`. `settings` are `timeout`, `max_output`, `env` and `cwd`.
+
+        What it starts in the background lives on, unless a limit or an exception ends the command.
+        """
+        front = runner.Front(api.as_bytes("input", input))
+        order = self._box.order(plan.arguments(command), front.stdio(), api.own_settings(settings))
+        if self._spawned:
+            self._prune()
+        return api.deliver(runner.drive(self._box.steps(order), front), text, check)
+
+    def spawn(
+        self,
+        command: Command,
+        *,
+        pty: bool = False,
+        capture: bool = False,
+        text: bool = False,
+        **settings: Any,
+    ) -> Process:
+        """Start a command, with no timeout unless one is given, and return a handle to it.
+
+        Its streams are pipes, or with `pty` a terminal. With `capture` its output goes to its
+        result instead, so that nobody has to read it meanwhile.
+        """
+        process = Process(Spawned(self._box, command, pty, capture, settings), text)
+        with self._box.lock:
+            self._prune()
+            self._spawned.append(process)
+        return process
+
+    def read_file(self, path: Path, *, limit: int | str = READ_LIMIT) -> bytes:
+        """A regular file, as a command would see it. Raises OSError, as for one over `limit`."""
+        return self._transfer("read", path, b"", read_limit(limit))
+
+    def write_file(self, path: Path, data: bytes | str) -> None:
+        """Write a regular file as a command would, making its folders. Raises OSError."""
+        data = api.as_bytes("data", data)
+        self._transfer("write", path, data, len(data))
+
+    def _transfer(self, action: str, path: Path, data: bytes, limit: int) -> bytes:
+        order = self._box.file_order(action, path, data, limit)
+        finished = runner.drive(self._box.steps(order), runner.Front())
+        if error := lasting.file_error(finished, path):
+            raise error
+        return finished.result.stdout
+
+    @overload
+    def diff(self, *, text: Literal[False] = False) -> list[Change]: ...
+
+    @overload
+    def diff(self, *, text: Literal[True]) -> str: ...
+
+    def diff(self, *, text: bool = False) -> list[Change] | str:
+        """The workspace's changes since the last commit: a list, or with `text` a unified diff."""
+        return self._box.diff(text)
+
+    def checkpoint(self, *, kill: bool = False) -> int:
+        """Save the workspace as it is, and return a mark for `rollback`.
+
+        Like `rollback` and `commit`, it raises SandboxError while a process holds the workspace,
+        unless `kill` is to end that process.
+        """
+        return self._box.checkpoint(kill)
+
+    def rollback(self, mark: int | None = None, *, kill: bool = False) -> None:
+        """Return the workspace to a checkpoint, or with no mark to the last commit."""
+        self._box.rollback(mark, kill)
+
+    def commit(self, *, kill: bool = False) -> Commit:
+        """Apply the changes to the real folder, and drop the checkpoints."""
+        return self._box.commit(kill)
+
+
+def read_limit(limit: object) -> int:
+    try:
+        size = values.size(0).parse(limit, "")
+    except ValueError as error:
+        raise PolicyError(f"limit: {error}") from None
+    return 1 << 60 if size is None else int(size)
+
+
+def report(commit: Commit, error: BaseException | None) -> None:
+    """On leaving a block, nobody gets the commit to look at."""
+    if commit.apply_error and error:
+        error.add_note(f"nsbox: {commit.apply_error}")
+    elif commit.apply_error:
+        warnings.warn(f"nsbox: {commit.apply_error}", RuntimeWarning, stacklevel=3)

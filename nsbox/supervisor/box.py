@@ -1,0 +1,340 @@
+"""One sandbox, from the caller's request until nothing is left of it.
+
+The caller sends a `wire.Request` and hears any number of "event". A sandbox for one command shares
+its channel with that command (see `command`), and takes ("order", order) if it was prepared ahead.
+A lasting one says "ready", takes the requests of `Lasting`, and says "closed" at its end. The last
+message can also be "error" or "no overlay". Unless the plan shares nothing, it is sent only when
+init has exited and the cgroup is gone.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from nsbox.cgroups.group import Cgroup
+from nsbox.channel import MAX_FDS, Channel, close_all
+from nsbox.errors import OverlayError, SetupError
+from nsbox.launcher.steps import OVERLAY_STEP
+from nsbox.linux.process import NAMESPACES
+from nsbox.supervisor import polling, remedies
+from nsbox.supervisor.command import KILL_DEADLINE, Command
+from nsbox.supervisor.gateway import Link
+from nsbox.supervisor.host import Host
+from nsbox.supervisor.limits import Limits
+from nsbox.supervisor.loop import Loop, Scope
+from nsbox.supervisor.outbox import Outbox
+from nsbox.supervisor.violations import Violations
+from nsbox.supervisor.witness import Witness
+
+if TYPE_CHECKING:
+    from nsbox import wire
+
+_SETUP_DEADLINE = 60.0
+_REMOVAL_RETRY, _REMOVAL_TRIES = 0.01, 500
+_MEMORY_POLL = 0.02
+
+
+class Box:
+    """What both kinds of sandbox do. `single.Single` and `lasting.Lasting` fill in the rest."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        host: Host,
+        caller: Channel,
+        done: Callable[[Box], None],
+        request: wire.Request,
+    ) -> None:
+        self.loop, self.host, self.plan = loop, host, request["plan"]
+        self._caller, self._done, self._request = caller, done, request
+        self._isolated = bool(self.plan["namespaces"])
+        self.scope = Scope(loop, self.on_error)
+        self.outbox = Outbox(loop, caller)
+        self.witness = Witness(self.plan, request["witness"], self._tell_of)
+        self.cgroup = Cgroup.of_sandbox(host.layout, self.plan["id"])
+        self.limits = Limits(self.plan, host.layout, self.cgroup)
+        self.violations = Violations(self.plan["response"], self.witness, self._on_escape)
+        self.link: Link | None = None
+        self.commands: dict[int, Command] = {}  # until their last process is gone
+        self.is_ready = False
+        self._network_is_up = not self.plan["network"]
+        self._init: Channel | None = None
+        self.pid: int | None = None  # init's
+        self._pidfd: int | None = None
+        self._proc: int | None = None
+        self._for_init: list[tuple[object, list[int]]] | None = []  # until it is cloned
+        self._answer: tuple[str, Any] | None = None
+        self._answered = False
+
+    def start(self) -> None:
+        self.scope.watch(self._caller.fileno(), self._on_caller)
+        self.scope.call(self._launch)
+
+    def abandon(self) -> None:
+        """The caller is gone."""
+        self.fail("the caller is exiting")
+        self.outbox.give_up()
+
+    def fail(self, message: str, kind: str = "error") -> None:
+        self.settle(kind, (message, any(c.may_have_run for c in self.commands.values())))
+
+    def on_error(self, error: Exception) -> None:
+        self.fail(explain(error), "no overlay" if isinstance(error, OverlayError) else "error")
+
+    def _tell_of(self, record: object) -> None:
+        self.outbox.send(("event", record))
+
+    # What the two kinds differ in
+
+    def _begin(self) -> None:
+        """While init is being cloned, and before the cgroup exists."""
+
+    def _populate(self) -> None:
+        """Init has been given its job."""
+
+    def _on_ready(self) -> None:
+        """Commands can start."""
+
+    def _on_request(self, message: tuple[Any, ...], fds: list[int]) -> None:
+        raise NotImplementedError
+
+    def _on_hang_up(self) -> None:
+        raise NotImplementedError
+
+    def _on_report(self, kind: str, fields: list[str]) -> None:
+        raise NotImplementedError
+
+    def _on_escape(self, violation: dict[str, Any], count: int) -> None:
+        raise NotImplementedError
+
+    def on_outcome(self, command: Command) -> None:
+        """A command has ended."""
+        raise NotImplementedError
+
+    def on_lost(self, command: Command, why: str) -> None:
+        """A command's process has ended without running the command."""
+        raise NotImplementedError
+
+    def _conclude(self, kind: str, content: Any) -> None:
+        """Record the end, and send the last message."""
+        raise NotImplementedError
+
+    # Setting up
+
+    def _launch(self) -> None:
+        plan, lasting = self.plan, self._request["lasting"]
+        self.scope.after("setup", _SETUP_DEADLINE, lambda: self.fail("the set-up timed out"))
+        # A command makes the cgroup namespace itself, once it is in its cgroup.
+        flags = sum(NAMESPACES[name] for name in plan["namespaces"] if name != "cgroup")
+        self._init, init_end = Channel.pair()
+        try:
+            self.host.clone(flags, plan["uid"], plan["gid"], init_end)
+        finally:
+            init_end.close()
+        self.scope.watch(self._init.fileno(), self._on_init)
+
+        # The launcher is cloning meanwhile.
+        self._begin()
+        if plan["network"]:
+            self.link = Link(self.host.gateways, plan["network"], self.scope, self.violations)
+        self.limits.apply(self._isolated, lasting)
+        fds: list[int] = []
+        try:
+            if lasting:
+                self.cgroup.open_entries(fds)
+            cgroups = len(fds)
+            self.host.identity.open_trees(plan["root"], plan["stage"], fds)
+        except BaseException:
+            close_all(fds)
+            raise
+        self.tell_init(self._job(cgroups, len(fds) - cgroups), fds[:MAX_FDS])
+        for first in range(MAX_FDS, len(fds), MAX_FDS):
+            self.tell_init(None, fds[first : first + MAX_FDS])
+        self._populate()
+
+    def _job(self, cgroups: int, trees: int) -> wire.Job:
+        plan, limits = self.plan, self.limits
+        return {
+            "isolated": self._isolated,
+            "lasting": self._request["lasting"],
+            "own_network": "network" in plan["namespaces"],
+            "network": plan["network"],
+            "uid": plan["uid"],
+            "gid": plan["gid"],
+            "hostname": plan["hostname"],
+            "root": [
+                *plan["root"],
+                *(limits.view() if plan["show_cgroup"] else []),
+                *plan["masks"],
+            ],
+            "stage": plan["stage"],
+            "quota": (plan["limits"]["max_total_size"], plan["limits"]["max_inodes"]),
+            "command": plan["command"],
+            "rlimits": limits.rlimits,
+            "affinity": limits.affinity,
+            "cgroups": cgroups,
+            "trees": trees,
+        }
+
+    def tell_init(self, message: object, fds: list[int] | None = None) -> None:
+        """Takes over `fds`."""
+        if self._for_init is not None:
+            self._for_init.append((message, fds or []))
+        else:
+            self._to_init.send(message, fds or [])
+
+    # Running
+
+    def _on_caller(self) -> None:
+        try:
+            message, fds = self._caller.receive()
+        except EOFError:
+            self._on_hang_up()
+        else:
+            self._on_request(message, fds)
+
+    def _on_init(self) -> None:
+        assert self._init
+        try:
+            (kind, number, *fields), fds = self._init.receive_report()
+        except EOFError:
+            self._on_init_lost()
+            return
+        if number != "0":
+            if command := self.commands.get(int(number)):
+                command.on_report(kind, fields, fds)
+            else:
+                close_all(fds)
+        elif kind == "cloned":  # and so has its user's ids mapped
+            (self._pidfd,), self.pid = fds, int(fields[0])
+            self._to_init = Outbox(self.loop, self._init)
+            waiting, self._for_init = self._for_init or [], None
+            for message in waiting:
+                self.tell_init(*message)
+            self.witness.publish(self.pid)
+        elif kind == "network" and self.link:
+            self.link.start(fields, fds, self._on_network)
+        elif kind == "ready":
+            (self._proc,) = fds
+            self._check_readiness()
+        elif kind == "limit":
+            self.end_all(fields[0])
+        elif kind == "failed":
+            for command in self.commands.values():
+                command.may_have_run &= command.began is not None
+            step, subject, code, cause = fields
+            failure = OverlayError if step == OVERLAY_STEP else SetupError
+            raise failure(remedies.explain(step, subject, int(code), cause))
+        else:
+            self._on_report(kind, fields)
+
+    def _on_network(self) -> None:
+        self._network_is_up = True
+        self._check_readiness()
+
+    def _check_readiness(self) -> None:
+        if self._proc is not None and self._network_is_up and not self.is_ready:
+            self.is_ready = True
+            self.scope.cancel("setup")
+            self._on_ready()
+
+    def _on_init_lost(self) -> None:
+        self.fail("the sandbox's init was killed from outside")
+
+    def end_all(self, cause: str) -> None:
+        for command in list(self.commands.values()):
+            command.end(cause)
+
+    def poll_memory(self) -> None:
+        """Where no cgroup limits it, for as long as a command has processes."""
+        size, proc = self.plan["limits"]["memory"], self._proc
+        live = [command for command in self.commands.values() if command.may_have_run]
+        if size and proc is not None and live and not self.cgroup.get("memory"):
+            self.scope.after("memory", _MEMORY_POLL, partial(self._check_memory, proc, size, live))
+
+    def _check_memory(self, proc: int, size: int, live: list[Command]) -> None:
+        if largest := polling.largest_if_over(proc, size):
+            for command in [each for each in live if each.owns(proc, largest)] or live:
+                command.end("memory")
+        self.poll_memory()
+
+    # Taking down
+
+    def settle(self, kind: str, content: object) -> None:
+        """Fix the answer, unless there is one, and take everything down."""
+        if self._answer is not None:
+            return
+        self._answer = kind, content
+        self.scope.close()
+        for command in self.commands.values():
+            command.scope.close()
+        if kind == "result" and self._may_answer_early():
+            self._answer_caller()
+        if self._isolated:
+            self.kill_init()
+        else:  # there, killing init would leave the command's children behind
+            self.scope.after("kill", KILL_DEADLINE, self.kill_init)
+        for _, fds in self._for_init or ():
+            close_all(fds)
+        if self._for_init is None:
+            self._to_init.give_up()
+        if self._init:
+            self._init.close()  # on which init exits by itself
+        if self._proc is not None:
+            os.close(self._proc)
+        if kind == "result":  # the command's tree is gone, so this need not wait for init's exit
+            self.cgroup.remove()
+        if self._pidfd is None:
+            self._clean_up(_REMOVAL_TRIES)
+        else:
+            self.scope.watch(self._pidfd, lambda: self._clean_up(_REMOVAL_TRIES))
+
+    def _may_answer_early(self) -> bool:
+        return False
+
+    def _clean_up(self, tries: int) -> None:
+        self.scope.close()
+        for command in self.commands.values():
+            command.close()
+        if link := self.link:
+            self.link = None
+            link.close(lambda: self._clean_up(tries))
+        elif not self.cgroup.remove() and tries:
+            self.scope.after("remove", _REMOVAL_RETRY, lambda: self._clean_up(tries - 1))
+        else:
+            if self._pidfd is not None:
+                os.close(self._pidfd)
+                self._pidfd = None
+            self._when_clean()
+
+    def _when_clean(self) -> None:
+        self._finish()
+
+    def _finish(self) -> None:
+        self.scope.close()
+        self._answer_caller()
+        self.outbox.close(then=lambda: self._done(self))
+
+    def _answer_caller(self) -> None:
+        assert self._answer
+        if not self._answered:
+            self._answered = True
+            self._conclude(*self._answer)
+
+    def kill_init(self) -> None:
+        if self._pidfd is not None:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, SetupError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"the supervisor failed: {error}"
+    return f"the supervisor failed, which is a bug in nsbox: {error!r}"

@@ -1,0 +1,265 @@
+"""One command in a sandbox: its process is prepared, takes an order, starts and ends.
+
+The caller can send any number of ("signal", number, reach). It hears "started" if it has streams to
+relay, any number of "stopped", and last "result" or "error".
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from nsbox.cgroups.group import Cgroup
+from nsbox.channel import Channel, close_all
+from nsbox.launcher import trees
+from nsbox.supervisor import remedies
+from nsbox.supervisor.loop import Scope
+from nsbox.supervisor.meter import Meter
+from nsbox.supervisor.outbox import Outbox
+from nsbox.supervisor.streams import Streams
+from nsbox.supervisor.violations import Findings, Listener
+
+if TYPE_CHECKING:
+    from nsbox import wire
+    from nsbox.supervisor.box import Box
+
+KILL_DEADLINE = 2.0  # for init to kill the tree, before it is killed itself
+
+
+class Command:
+    def __init__(self, box: Box, number: int, cgroup: Cgroup) -> None:
+        self._box, self.number, self.cgroup = box, number, cgroup
+        self._alone = cgroup is box.cgroup
+        self.scope = Scope(box.loop, box.on_error)
+        self.streams = Streams(self.scope)
+        self.findings = Findings()
+        self._meter = Meter(box.plan["limits"], cgroup, self.scope, self.end)
+        self._listener = Listener(box.violations, self.findings, self.scope)
+        self._label = {} if self._alone else {"command": number}  # in its audit records
+        self._tag = b""
+        self._stop_pending = False
+        self._early_signals: list[tuple[int, str]] = []
+        self._prepared_in = -1
+        self.order: wire.Order | None = None
+        self.outbox: Outbox | None = None  # from the order until the answer
+        self.channel: Channel | None = None
+        self.may_have_run = self.was_killed = self.was_spare = self.left_others = False
+        self.began: float | None = None
+        self.ended_by: str | None = None
+        self.outcome: wire.Outcome | None = None
+        self.not_before = 0.0  # for the answer
+
+    def prepare(self, stdio: wire.Stdio, task: wire.Task | None) -> None:
+        box = self._box
+        self._meter.arm()
+        fds, wiring = self.streams.open(stdio, box.host.identity)
+        pipes = len(fds)
+        try:
+            self.cgroup.open_entries(fds)
+        except OSError:
+            close_all(fds)
+            raise
+        tag = f"/{box.cgroup.name}/{self.cgroup.name}".encode() if self.cgroup.members else b""
+        berth: wire.Berth = {
+            "number": self.number,
+            "tag": tag,
+            "task": task,
+            "terminal": stdio["terminal"],
+            "stdio": wiring,
+            "pipes": pipes,
+        }
+        box.tell_init(("prepare", self.number, berth), fds)
+        self._prepared_in = box.loop.turns
+
+    def dismiss(self) -> None:
+        """It will get no order."""
+        self._box.tell_init(("signal", self.number, int(signal.SIGKILL), "process"))
+
+    def accept(self, order: wire.Order, outbox: Outbox) -> None:
+        self.order, self.outbox = order, outbox
+        self.was_spare = self._prepared_in != self._box.loop.turns
+        self._box.witness.add_secrets(order["secrets"])
+
+    def listen(self, channel: Channel) -> None:
+        """To a channel of its own, whose end kills it."""
+        self.channel = channel
+        self.scope.watch(channel.fileno(), lambda: self._on_caller(channel))
+
+    def _on_caller(self, channel: Channel) -> None:
+        try:
+            self.forward(*channel.receive()[0][1:])
+        except EOFError:
+            self.scope.unwatch(channel.fileno())
+            self.forward(signal.SIGKILL, "all")
+
+    def hang_up(self) -> Outbox | None:
+        """Stop listening. Returns where the answer goes, unless it has been given."""
+        outbox, self.outbox = self.outbox, None
+        if outbox and self.channel:
+            self.scope.unwatch(self.channel.fileno())
+        return outbox
+
+    def start(self) -> None:
+        box, order = self._box, self.order
+        if order is None or self.may_have_run:
+            return
+        # Before init has the order, so that a log that cannot be written keeps it from starting.
+        limits = {name: value for name, (value, by) in self._enforced().items() if by}
+        about = {} if self._alone else order["about"]
+        box.witness.record("SANDBOX_ENTERED", **self._label, **about, limits=limits)
+        self.may_have_run = True
+        box.violations.watchers.append(self.findings)
+        box.tell_init(("start", self.number, order["argv"], order["env"], order["cwd"]))
+        self.streams.attach(order["stdio"], order["max_output"])
+        for early in self._early_signals:
+            self.forward(*early)
+
+    def _enforced(self) -> dict[str, tuple[object, str | None]]:
+        assert self.order
+        timeout, most = self.order["timeout"], self.order["max_output"]
+        if self.order["stdio"]["streams"][1] != "buffer":
+            most = None  # streamed output has no limit
+        own = {"timeout": timeout, "max_output": most}
+        by = {name: (value, None if value is None else "supervisor") for name, value in own.items()}
+        return self._box.limits.enforced | by
+
+    def forward(self, number: int, reach: str) -> None:
+        if not self.may_have_run:
+            self._early_signals.append((number, reach))
+        elif self.outcome is None:
+            self._stop_pending &= number != signal.SIGCONT
+            self.was_killed |= reach == "all"
+            self._box.tell_init(("signal", self.number, int(number), reach))
+            self._box.witness.signal(number, "forwarded", **self._label)
+
+    def end(self, cause: str) -> None:
+        """Kill the whole tree."""
+        box = self._box
+        if self.outcome:  # what it has left in the background
+            box.tell_init(("kill", self.number, self._tag))
+        elif self.may_have_run and self.ended_by is None:
+            self.ended_by, self.was_killed = cause, True
+            box.tell_init(("signal", self.number, int(signal.SIGKILL), "all"))
+            self.scope.after("kill", KILL_DEADLINE * (1 if self._alone else 5), box.kill_init)
+            with box.witness.leniently():
+                box.witness.signal(signal.SIGKILL, "nsbox", **self._label)
+        elif cause == "violation":  # even if a limit came first: the changes must not be applied
+            self.ended_by = cause
+
+    def owns(self, proc: int, pid: int) -> bool:
+        return bool(self._tag and trees.carries(proc, pid, self._tag))
+
+    def when_gone(self, then: Callable[[], None]) -> None:
+        """Once the last of its processes has been reaped."""
+        self._listener.when_unused(then)
+
+    def on_report(self, kind: str, fields: list[str], fds: list[int]) -> None:
+        if kind == "listener":
+            self._listener.listen(*fds)
+        elif kind == "started":
+            self._on_started(float(fields[0]), int(fields[1]), fields[2], fds)
+        elif kind == "stopped":
+            # One at a time, or a command could make the outbox grow without end.
+            if self.outbox and not self._stop_pending:
+                self.outbox.send(("stopped", None))
+            self._stop_pending = True
+        elif kind == "ended":
+            self._on_ended(fields)
+        elif kind == "lost" and self.may_have_run and self._meter.exceeded(0, 0, None):
+            self.cut_short()  # there was not even the memory to start it
+            self._box.on_outcome(self)
+        elif kind == "lost":
+            self._box.on_lost(self, "the command's process was killed before it could start")
+        else:
+            self.was_spare, (step, subject, code, cause) = False, fields
+            self._box.on_lost(self, remedies.explain(step, subject, int(code), cause))
+
+    def _on_started(self, began: float, pid: int, tag: str, master: list[int]) -> None:
+        assert self.order and self.outbox
+        self.began, self._tag = began, os.fsencode(tag)
+        self._meter.watch(time.monotonic() - began, self.order["timeout"])
+        self._box.poll_memory()
+        if ends := [*self.streams.hand_over(), *master]:
+            facts = {"pid": pid, "fallback": self._box.limits.fallback_warning()}
+            self.outbox.send(("started", facts), ends)
+
+    def _on_ended(self, fields: list[str]) -> None:
+        status, occupied, wall, cpu, read, written, exec_status, exec_error, *full = fields
+        usage: dict[str, float | None] = {"wall_time": float(wall), "cpu_time": float(cpu)}
+        usage |= {"io_read": int(read), "io_write": int(written)}
+        outcome = self._finish(int(status), usage)
+        outcome["exec_status"], outcome["exec_error"] = int(exec_status), exec_error
+        outcome["full"], self.left_others = full, occupied == "1"
+        if outcome["ended_by"] and not (self._alone or self.was_killed):
+            self.was_killed = True
+            self.end(outcome["ended_by"])
+        self._box.on_outcome(self)
+
+    def cut_short(self) -> None:
+        """It ends with its sandbox, so init will not report on it."""
+        if self.outcome is None:
+            wall_time = time.monotonic() - self.began if self.began else 0.0
+            self._finish(signal.SIGKILL.value, {"wall_time": wall_time})
+        elif self.ended_by:
+            self.outcome["ended_by"] = self.ended_by
+
+    def _finish(self, wait_status: int, usage: dict[str, float | None]) -> wire.Outcome:
+        assert self.order
+        box, meter, streams, findings = self._box, self._meter, self.streams, self.findings
+        streams.drain()
+        if box.link:
+            box.link.drain()
+        if findings in box.violations.watchers:
+            box.violations.watchers.remove(findings)
+        hit = {"pids": meter.refused_forks(), "max_output": streams.truncated}
+        late = meter.exceeded(usage["wall_time"] or 0, wait_status, self.order["timeout"])
+        outcome: wire.Outcome = {
+            "wait_status": wait_status,
+            "ended_by": self.ended_by or late,
+            "exec_status": 0,
+            "exec_error": "",
+            "stdout": streams.output[1],  # type: ignore[typeddict-item]  # marshal makes it bytes
+            "stderr": streams.output[2],  # type: ignore[typeddict-item]
+            "hit": [name for name in hit if hit[name]],
+            "full": [],
+            "usage": self._padded(usage | meter.usage()),
+            "enforced": self._enforced(),
+            "violations": findings.listed,
+            "unlisted_violations": max(0, findings.counts.total() - len(findings.listed)),
+            "alert": box.witness.alert,
+            "warnings": box.witness.warnings if self._alone else box.witness.take_warnings(),
+            "chain_head": "",
+            "fallback": box.limits.fallback_warning(),
+            "idle_after": None,
+            "network": box.link.enforced if box.link else {},
+        }
+        meter.close()
+        self.scope.cancel("kill")
+        self.outcome = outcome
+        return outcome
+
+    def _padded(self, usage: dict[str, float | None]) -> dict[str, float | None]:
+        if (unit := self._box.plan["limits"]["pad_time"]) and self.began:
+            usage["wall_time"] = time.monotonic() - self.began
+            for name in "wall_time", "cpu_time":
+                if (seconds := usage.get(name)) is not None:
+                    usage[name] = round(max(1, math.ceil(seconds / unit)) * unit, 9)
+            self.not_before = self.began + (usage["wall_time"] or 0)
+        return usage
+
+    def record_end(self, defer: bool = False) -> None:
+        assert self.outcome
+        with self._box.witness.leniently():
+            self._box.witness.exited(self.outcome, self.findings.counts, defer, **self._label)
+
+    def close(self) -> None:
+        self.scope.close()
+        if self.findings in self._box.violations.watchers:
+            self._box.violations.watchers.remove(self.findings)
+        self.streams.close()
+        self._meter.close()
+        self._listener.close()

@@ -1,0 +1,100 @@
+"""Watching one command for the limits that the kernel does not end it at, and what it used."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from nsbox.cgroups.group import Cgroup
+from nsbox.cgroups.member import Member
+from nsbox.supervisor.loop import Scope
+
+if TYPE_CHECKING:
+    from nsbox.wire import Limits
+
+_OOM_POLL = 0.25
+_SHORTEST_POLL = 0.005
+
+
+class Meter:
+    def __init__(
+        self, wanted: Limits, cgroup: Cgroup, scope: Scope, end: Callable[[str], None]
+    ) -> None:
+        self._wanted, self._cgroup, self._scope, self._end = wanted, cgroup, scope, end
+        self._alarm: int | None = None
+
+    def arm(self) -> None:
+        """Before the command starts: be ready for its first out-of-memory kill."""
+        if (member := self._cgroup.get("memory")) and (alarm := member.oom_alarm()) is not None:
+            self._alarm = alarm
+            self._scope.watch(alarm, lambda: self._on_alarm(member, alarm))
+
+    def watch(self, elapsed: float, timeout: float | None) -> None:
+        """Once it runs."""
+        if timeout is not None:
+            self._scope.after("timeout", timeout - elapsed, lambda: self._end("timeout"))
+        if self._wanted["cpu_time"] is not None:
+            self._poll_cpu_time()
+        if self._alarm is not None and (member := self._cgroup.get("memory")):
+            self._scope.after("oom", _OOM_POLL, lambda: self._poll_oom(member))
+
+    def _on_alarm(self, member: Member, alarm: int) -> None:
+        os.eventfd_read(alarm)
+        if member.out_of_memory(alarmed=True):
+            self._end("memory")
+        else:
+            self._scope.after("oom", _SHORTEST_POLL, lambda: self._poll_oom(member))
+
+    def _poll_oom(self, member: Member) -> None:
+        """v1 has no alarm for a kill that the whole host's shortage causes."""
+        if member.out_of_memory():
+            self._end("memory")
+        else:
+            self._scope.after("oom", _OOM_POLL, lambda: self._poll_oom(member))
+
+    def _cpu_time_left(self) -> float:
+        limit, member = self._wanted["cpu_time"], self._cgroup.get("cpuacct")
+        return math.inf if limit is None or member is None else limit - member.cpu_time()
+
+    def _poll_cpu_time(self) -> None:
+        if (left := self._cpu_time_left()) <= 0:
+            self._end("cpu_time")
+        else:
+            soonest = max(left / (os.cpu_count() or 1), _SHORTEST_POLL)
+            self._scope.after("cpu_time", soonest, self._poll_cpu_time)
+
+    def exceeded(self, wall_time: float, wait_status: int, timeout: float | None) -> str | None:
+        """After the end: a limit that the command passed before the supervisor could act."""
+        if (member := self._cgroup.get("memory")) and member.out_of_memory():
+            return "memory"
+        if self._cpu_time_left() <= 0:
+            return "cpu_time"
+        if wait_status & 0x7F == signal.SIGXFSZ and self._wanted["max_file_size"] is not None:
+            return "max_file_size"
+        return "timeout" if wall_time > (timeout or math.inf) else None
+
+    def refused_forks(self) -> bool:
+        member = self._cgroup.get("pids")
+        return bool(member and self._wanted["pids"] and member.refused_forks())
+
+    def usage(self) -> dict[str, float | None]:
+        """The figures that the cgroup has."""
+        figures: dict[str, float | None] = {}
+        if member := self._cgroup.get("cpuacct"):
+            figures["cpu_time"] = member.cpu_time()
+        if member := self._cgroup.get("memory"):
+            figures["memory_peak"] = member.memory_peak()
+        if (member := self._cgroup.get("io")) and (moved := member.io_bytes()):
+            figures["io_read"], figures["io_write"] = moved
+        return figures
+
+    def close(self) -> None:
+        for timer in "timeout", "cpu_time", "oom":
+            self._scope.cancel(timer)
+        if self._alarm is not None:
+            self._scope.unwatch(self._alarm)
+            os.close(self._alarm)
+            self._alarm = None
