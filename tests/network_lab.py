@@ -4,24 +4,29 @@ The lab is a process in the first, "the host", and does there whatever a test as
 servers are in the second, across a veth pair, so that their addresses are not the host's own.
 """
 
+import contextlib
 import ctypes
 import functools
 import http.server
 import os
+import signal
 import socket
 import socketserver
 import ssl
 import subprocess
 import sys
+import textwrap
 import threading
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import dns.message
 import dns.rcode
 import dns.rdatatype
 import dns.rrset
+import psutil
 
 import nsbox
 from nsbox.linux import process
@@ -40,6 +45,7 @@ ZONE = {
     "mirror.internal": [MIRROR],
 }
 _CERTIFIED = "origin", "other", "files", "index", "mirror"
+_PACKAGE_SETTINGS = "/etc/pip.conf", "/etc/xdg/pip/pip.conf", "/usr/pip.conf", "/etc/gemrc"
 IP = "/usr/bin/ip" if os.path.exists("/usr/bin/ip") else "/sbin/ip"
 
 seen = []  # by the servers: (server, what)
@@ -63,6 +69,7 @@ class Lab:
             subprocess.run(argv, cwd=folder, check=True, capture_output=True)
         (folder / "resolv.conf").write_text(f"nameserver {WORLD}\n")
         (folder / "hosts").write_text("127.0.0.1 localhost\n")
+        (folder / "empty").touch()
         user = [] if os.geteuid() == 0 else ["--map-root-user"]
         ours, theirs = socket.socketpair()
         code = f"import network_lab; network_lab.main({theirs.fileno()}, {str(folder)!r})"
@@ -74,6 +81,7 @@ class Lab:
             stdin=subprocess.DEVNULL,
             env=env,
             cwd=folder,
+            start_new_session=True,
         )
         theirs.close()
         self._connection = Connection(ours.detach())
@@ -81,7 +89,11 @@ class Lab:
     def call(self, function, *arguments, **keywords):
         """Call a module's function on the lab's host."""
         self._connection.send((function, arguments, keywords))
-        raised, value = self._connection.recv()
+        try:
+            raised, value = self._connection.recv()
+        except BaseException:  # a timeout: later tests must not get this one's answer
+            self.close()
+            raise
         if raised:
             raise value
         return value
@@ -95,6 +107,14 @@ class Lab:
         assert result.ok, result
         return result.stdout.strip()
 
+    def python(self, code, **settings):
+        """Run code that has network_clients' names. Returns what it printed, and the records."""
+        clients = Path(__file__).with_name("network_clients.py")
+        argv = ["python3", "-I", "-c", clients.read_text() + textwrap.dedent(code)]
+        result, records = self.run(argv, **settings)
+        assert result.ok, result
+        return result.stdout.strip(), records
+
     def outside(self, code, **options):
         """Shell code on the lab's host, without a sandbox."""
         options = {"capture_output": True, "text": True, "timeout": 120, **options}
@@ -107,8 +127,10 @@ class Lab:
         self.call(_forget)
 
     def close(self):
-        self._connection.close()
-        self._process.wait()
+        if not self._connection.closed:
+            self._connection.close()
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
 
 
 def run(command, environ=None, **settings):
@@ -124,6 +146,15 @@ def run(command, environ=None, **settings):
 
 def events(records, event, *keys):
     return [tuple(r["details"].get(key) for key in keys) for r in records if r["event"] == event]
+
+
+def helpers(name):
+    """The pids of this process's helpers of that name."""
+    found = []
+    for each in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found += [each.pid] if f"nsbox.{name}.main" in " ".join(each.cmdline()) else []
+    return found
 
 
 def answer_in_turn(name, *addresses):
@@ -161,10 +192,10 @@ class Origin(http.server.SimpleHTTPRequestHandler):
         self.wfile.write(body)
 
     def do_GET(self):
-        if self.path == "/":
+        if urlsplit(self.path).path == "/":
             self.reply(f"hello from {self.headers['Host']}\n".encode())
         elif self.path.startswith("/redirect/"):
-            self.reply(b"", 302, Location=self.path.removeprefix("/redirect/"))
+            self.reply(b"", 302, Location=unquote(self.path.removeprefix("/redirect/")))
         elif self.path == "/upgrade":
             self.wfile.write(b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: echo\r\n\r\n")
             self.wfile.write(self.rfile.read(4))
@@ -240,9 +271,10 @@ def serve(server):
     threading.Thread(target=server.serve_forever, args=[3600], daemon=True).start()
 
 
-def serve_on_host(address, port):
+def serve_on_host(address, port, folder=None):
     """An origin on the lab's host, for as long as the lab lasts."""
-    serve(Server((address if ":" in address else f"::ffff:{address}", port), Origin))
+    place = address if ":" in address else f"::ffff:{address}", port
+    serve(Server(place, functools.partial(Origin, directory=folder)))
 
 
 def _ip(*commands, **options):
@@ -273,6 +305,8 @@ def _build(folder):
     )
     for name in "resolv.conf", "hosts":
         subprocess.run(["mount", "--bind", folder / name, f"/etc/{name}"], check=True)
+    for path in filter(os.path.exists, _PACKAGE_SETTINGS):
+        subprocess.run(["mount", "--bind", folder / "empty", path], check=True)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(folder / "origin.pem", folder / "origin.key")
     context.sni_callback = lambda sock, name, context: seen.append(("tls", name))

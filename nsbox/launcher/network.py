@@ -34,11 +34,12 @@ def prepare(spec: Any) -> tuple[list[str], list[int]]:
     for port in inside["forward"]:
         with step("listen for a forwarded port", b"%d" % port):
             opened.append(("forward", _listen(_LOOPBACK, port)))
-        if twin := _listen_on_ipv6(port):
+        if twin := _listen_on_ipv6("::1", port):
             opened.append(("forward", twin))
     if port := inside["mint"]:
         with step("prepare to publish ports"):
-            mint = _listen_on_ipv6(port) or _listen(_LOOPBACK, port)
+            # On no address in particular, or the sockets that it yields would be tied to that.
+            mint = _listen_on_ipv6("::", port) or _listen("0.0.0.0", port)
             opened += [("mint", mint), ("knock", _socket.socket(mint.family))]
     if spec["mode"] != "none":
         opened += _gateway_listeners(inside)
@@ -54,7 +55,7 @@ def _gateway_listeners(inside: Any) -> list[tuple[str, _socket.socket]]:
         datagrams.bind((_LOOPBACK, inside["dns"]))
         opened = [("dns", datagrams), ("dns-tcp", _listen(_LOOPBACK, inside["dns"]))]
         opened.append(("proxy", _listen(_LOOPBACK, inside["proxy"])))
-        if _redirect(inside["redirect"], own):
+        if inside["redirect"] and _redirect(inside["redirect"], own):
             return [*opened, ("redirect", _listen(_LOOPBACK, inside["redirect"]))]
         netlink.make_all_local(own)
         return opened + [("port", _listen("0.0.0.0", port)) for port in inside["ports"]]
@@ -70,14 +71,16 @@ def _redirect(port: int, own: bytes) -> bool:
 
 def _listen(address: str, port: int) -> _socket.socket:
     sock = _socket.socket(_socket.AF_INET6 if ":" in address else _socket.AF_INET)
+    if address == "::":
+        sock.setsockopt(_socket.IPPROTO_IPV6, _socket.IPV6_V6ONLY, 0)
     sock.bind((address, port))
     sock.listen(_BACKLOG)
     return sock
 
 
-def _listen_on_ipv6(port: int) -> _socket.socket | None:
+def _listen_on_ipv6(address: str, port: int) -> _socket.socket | None:
     try:
-        return _listen("::1", port)
+        return _listen(address, port)
     except OSError:  # the kernel has none
         return None
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
-from importlib.machinery import PathFinder
-from importlib.util import module_from_spec
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
 
 from nsbox.errors import SetupError
 
@@ -27,9 +28,16 @@ def locate(beside: str) -> dict[str, str]:
 
 def load(folders: Mapping[str, str]) -> None:
     """Import those packages, and make nothing else in their folders importable."""
-    for name in folders.keys() - sys.modules.keys():
-        spec = PathFinder.find_spec(name, [folders[name]])
-        if not (spec and spec.loader):
-            raise SetupError(f"{name} is no longer in {folders[name]}")
-        sys.modules[name] = module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
+
+    class Finder:
+        @staticmethod
+        def find_spec(name: str, *_: object) -> ModuleSpec | None:
+            return PathFinder.find_spec(name, [folders[name]]) if name in folders else None
+
+    finder: Any = Finder
+    sys.meta_path.insert(0, finder)  # an ordinary import, as the caller's other threads may race
+    try:
+        for name in folders:
+            import_module(name)
+    finally:
+        sys.meta_path = [each for each in sys.meta_path if each is not finder]

@@ -9,7 +9,9 @@ from typing import Any
 import msgspec
 
 from nsbox import folders
+from nsbox.errors import PolicyError
 from nsbox.network import hosts, layout, libraries
+from nsbox.plan.shares import untrusted_folders
 from nsbox.policy.model import Policy
 from nsbox.policy.network import upstream
 
@@ -34,8 +36,10 @@ class Provision:
         spec["upstream_proxy"] = network.upstream_proxy and upstream(network.upstream_proxy)
         spec["libraries"] = libraries.locate(os.path.dirname(os.path.dirname(msgspec.__file__)))
         spec["allow_hosts"] = [each for each in network.allow_hosts if each[0] != "@"]
-        for key in "forward", "publish":
-            spec[key] = sorted(set(spec[key]))
+        if names := [each[1:] for each in network.allow_hosts if each[0] == "@"]:
+            self._add_presets(list(dict.fromkeys(names)), policy)
+        for key in "allow_hosts", "forward", "publish":
+            spec[key] = list(dict.fromkeys(spec[key]))
         if network.mode != "none":
             self._point_at_gateway(policy)
             self.enforced["allow_hosts"] = spec["allow_hosts"]
@@ -49,6 +53,22 @@ class Provision:
             "forward": spec["forward"],
             "ports": self._fallback_ports(),
         }
+
+    def _add_presets(self, names: list[str], policy: Policy) -> None:
+        from nsbox.network import presets
+
+        files, spec = policy.filesystem, self.spec
+        own_root = bool(files.image or files.rootfs)
+        for found in presets.expand(names, spec, untrusted_folders(files), own_root):
+            for port in {*found.forward} & {*layout.RESERVED_PORTS, *spec["publish"]}:
+                raise PolicyError(
+                    f"a preset's mirror is on port {port}, which the sandbox has taken"
+                )
+            spec["allow_hosts"] += found.hosts
+            spec["forward"] += tuple(found.forward)
+            self.env |= found.env
+            self.files |= found.files
+            self.warnings += dict.fromkeys(found.warnings)
 
     def _point_at_gateway(self, policy: Policy) -> None:
         hostname = policy.process.hostname
