@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from image_support import Layout, busybox, file, folder, imported, link, shell, tar, tree
+from image_support import Layout, busybox, file, folder, imported, link, rootfs_of, shell, tar, tree
 from support import audit, cli, output, outside, refusal, sh
 
 import nsbox
@@ -84,9 +84,12 @@ def test_the_generated_files_follow_the_settings():
     assert output("cat /etc/own", image="test", hidden=["/etc/own"]) == ""
 
 
-def test_the_steps_of_a_start_do_not_grow_with_the_image():
+@pytest.mark.parametrize("upgraded", [False, True])
+def test_the_steps_of_a_start_do_not_grow_with_the_image(upgraded):
     def steps(count):
         imported(tar(*(file(f"{top}/{n}") for top in ("etc", "usr") for n in range(count))))
+        for copy in rootfs_of().parent.glob("etc-*") if upgraded else ():
+            copy.rename(copy.with_name("etc-of-an-older-nsbox"))
         prepared = plan.prepare([b"true"], layers.resolve({"image": "test"}))
         prepared.hold.close()
         return len(prepared.plan["root"])

@@ -65,8 +65,8 @@ TAMPERING = {
     "ln -sfn g d/l": ["/d/l"],
     "rm d/l; mkfifo d/l": ["/d/l"],
     "rm etc/own": ["/etc/own"],
-    "echo 2 > ../etc/own": ["/etc/own"],
-    "touch ../etc/ld.so.preload": ["/etc/ld.so.preload"],
+    "cd ../etc-*; echo 2 > own": ["/etc/own"],
+    "cd ../etc-*; touch ld.so.preload": ["/etc/ld.so.preload"],
     "rm d/l; sed -i /d.l/d ../files": ["(the listing)"],
 }
 

@@ -31,6 +31,9 @@ _FORGET = (
     'cd "$1/etc" && rm -rf apt/sources.list apt/sources.list.d/* apt/apt.conf.d/99mmdebstrap'
     " && : >resolv.conf && : >hostname"
 )
+# The packages' scripts would see any other variable too, and PYTHONPATH, say, would mislead them.
+_INHERITED = re.compile(r"(?i:(https?|ftp|no)_proxy)|APT_CONFIG|SOURCE_DATE_EPOCH")
+_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 _FILE_MIRRORS = "/usr/share/mmdebstrap/hooks/file-mirror-automount"
 _TASKS = re.compile(rb"I: (running apt-get update|downloading|extracting|installing|creating tar)")
 
@@ -62,13 +65,23 @@ def install(packages: Sequence[str], sources: Sequence[str], draft: Draft, write
     command += [f"--include={','.join(packages)}", *(f"--dpkgopt={option}" for option in _SLIM)]
     if any(b"file:" in Path(path).read_bytes() for path in lists):
         command.append(f"--hook-dir={_FILE_MIRRORS}")
-    # apt's own user, and without root the subordinate one, have to reach their folders in it.
-    os.chmod(scratch := draft.scratch(), 0o711 if os.geteuid() == 0 else 0o1733)
-    with open(settings := f"{scratch}/{os.urandom(16).hex()}", "x") as file:
-        os.fchmod(file.fileno(), 0o644)  # only its name, in a folder that none can list, is secret
+    with open(settings := f"{(scratch := draft.scratch())}/apt.conf", "x") as file:
+        os.fchmod(file.fileno(), 0o600 if os.geteuid() == 0 else 0o644)
         file.write(apt.settings())
+    _let_in(scratch)
     command += [f"--aptopt={settings}", f"--customize-hook={_FORGET}", "--", "", "-", *lists]
-    _run(command, {**os.environ, "TMPDIR": scratch, "LC_ALL": "C.UTF-8"}, writer)
+    env = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+    _run(command, {**env, "PATH": _PATH, "TMPDIR": scratch, "LC_ALL": "C.UTF-8"}, writer)
+
+
+def _let_in(scratch: str) -> None:
+    """The users who work below it: the subordinate ones, or for root the one that apt becomes."""
+    if os.geteuid():
+        os.chmod(scratch, 0o1733)
+        return
+    with suppress(KeyError):
+        os.chown(scratch, 0, pwd.getpwnam("_apt").pw_gid)
+        os.chmod(scratch, 0o710)
 
 
 def _run(command: list[str], env: dict[str, str], writer: Writer) -> None:

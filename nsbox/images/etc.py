@@ -10,26 +10,29 @@ import os
 import stat
 
 from nsbox.plan import system
-from nsbox.policy.model import Process
 from nsbox.workspace.copying import TreeCopy
 from nsbox.workspace.folder import Folder, is_dir, remove_tree
 
 
-def _generated() -> dict[str, tuple[str, bytes]]:
-    default = Process()
-    return system.generated_etc(default.uid, default.gid, default.hostname)
-
-
-def generated_names() -> set[str]:
-    return set(_generated())
+def copies(image: str) -> list[str]:
+    """One for each version of the generated files that has met the image in this folder."""
+    return [f"{image}/{name}" for name in os.listdir(image) if name.startswith("etc-")]
 
 
 def prepare(image: str) -> None:
+    image, draft = os.path.realpath(image), f"draft-{os.urandom(8).hex()}"
     with Folder(image) as folder:
         if not (info := folder.stat("rootfs/etc")) or not is_dir(info):
             return
-        TreeCopy(folder, folder, None).copy("rootfs/etc", "etc", info)
-    furnish(f"{image}/etc")
+        try:
+            TreeCopy(folder, folder, None).copy("rootfs/etc", draft, info)
+            furnish(f"{image}/{draft}")
+            os.rename(f"{image}/{draft}", f"{image}/{system.ready_etc()}")
+        except BaseException:
+            if folder.stat(draft):
+                os.chmod(f"{image}/{draft}", 0o700)
+                remove_tree(f"{image}/{draft}")
+            raise
 
 
 def furnish(path: str) -> None:
@@ -37,7 +40,7 @@ def furnish(path: str) -> None:
     with Folder(path) as folder, folder.dir("") as fd:
         mode = stat.S_IMODE(os.fstat(fd).st_mode)
         os.fchmod(fd, 0o700)
-        for name, (kind, content) in _generated().items():
+        for name, (kind, content) in system.default_etc().items():
             if is_dir(info := folder.stat(name)):
                 os.chmod(name, 0o700, dir_fd=fd)
                 remove_tree(f"{path}/{name}")

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from nsbox.images import etc
 from nsbox.images.progress import Progress
 from nsbox.images.store import Description, digest_of
+from nsbox.plan import system
 from nsbox.workspace.folder import Folder, is_dir, join
 
 
@@ -91,8 +92,8 @@ def check(image: str, description: Description, progress: Progress) -> list[Chan
         return [Change("(the listing)", "modified")]
     listed = {path: Entry(*rest) for path, *rest in map(json.loads, content.splitlines())}
     changes = _compare(listed, _found(f"{image}/rootfs", progress))
-    copy = {f"etc/{p}".rstrip("/"): e for p, e in _found(f"{image}/etc", progress).items()}
-    if stat.S_ISDIR(listed.get("etc", Entry(0, 0, "", None)).mode) or copy:
+    for top in etc.copies(image):
+        copy = {f"etc/{path}".rstrip("/"): entry for path, entry in _found(top, progress).items()}
         changes += _compare(_etc_part(listed), _etc_part(copy))
     return sorted(set(changes))
 
@@ -102,7 +103,7 @@ def _found(top: str, progress: Progress) -> dict[str, Entry]:
 
 
 def _etc_part(entries: dict[str, Entry]) -> dict[str, Entry]:
-    generated = etc.generated_names()
+    generated = system.default_etc()
     return {
         path: entry._replace(first_name=None)
         for path, entry in entries.items()

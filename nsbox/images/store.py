@@ -5,7 +5,7 @@ images/names/NAME             the versions of one name, the current one last
 images/sha256/HEX/image.json  a `Description`, of which HEX is the digest
                   files       the listing, whose digest is in image.json
                   rootfs/     the files
-                  etc/        see `etc`
+                  etc-*/      see `etc`
                   signatures/ of image.json
 images/drafts/                work in progress
 """

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 from nsbox.errors import PolicyError
 from nsbox.images.store import Image, Store
+from nsbox.plan import system
 from nsbox.plan.paths import within
 from nsbox.policy.layers import Effective
 
@@ -34,6 +37,7 @@ def choose(effective: Effective) -> Chosen | None:
     try:
         if images.require_signed:
             _check_signed(image, images.allowed_signers)
+        _catch_up(image)
     except BaseException:
         image.hold.close()
         raise
@@ -49,6 +53,17 @@ def _check_signed(image: Image, allowed_signers: str | None) -> None:
     if not trust.signers(image, allowed_signers):
         why = trust.why_untrusted(image, allowed_signers)
         raise PolicyError(f"signed images are required, and {why}")
+
+
+def _catch_up(image: Image) -> None:
+    """After an upgrade of nsbox, the copy of /etc that makes a start quick can be out of date."""
+    original = f"{image.rootfs}/etc"
+    missing = not os.path.exists(f"{image.folder}/{system.ready_etc()}")
+    if missing and os.path.isdir(original) and not os.path.islink(original):
+        from nsbox.images import etc
+
+        with suppress(OSError):  # another run was first, or this one does without
+            etc.prepare(image.folder)
 
 
 def _reachable(cwd: str | None, scratch: Iterable[str]) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import binascii
 import glob
 import os
 from functools import cache, lru_cache
@@ -12,6 +13,7 @@ from nsbox.linux import kernelfs
 from nsbox.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
 from nsbox.plan import paths
 from nsbox.plan.tree import Rootfs, Tree
+from nsbox.policy.model import Process
 from nsbox.policy.values import Tmpfs
 
 _PROGRAMS = "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"
@@ -64,7 +66,7 @@ def _on_host_usr(etc_changed: int, furniture: Furniture) -> Tree:
 @lru_cache(maxsize=16)
 def _on_image(rootfs: Rootfs, furniture: Furniture) -> Tree:
     tree = Tree(rootfs)
-    if os.path.isdir(ready := f"{os.path.dirname(rootfs.path)}/etc"):  # see images/etc.py
+    if os.path.isdir(ready := f"{os.path.dirname(rootfs.path)}/{ready_etc()}"):
         tree.include("/etc", ready)
     return _furnished(tree, furniture)
 
@@ -100,6 +102,17 @@ def generated_etc(uid: int, gid: int, hostname: str) -> dict[str, tuple[str, byt
         for name, template in _skeleton().items()
     }
     return {"mtab": ("link", b"/proc/self/mounts"), **files}
+
+
+def default_etc() -> dict[str, tuple[str, bytes]]:
+    default = Process()
+    return generated_etc(default.uid, default.gid, default.hostname)
+
+
+@cache
+def ready_etc() -> str:
+    """The name of the copy that images/etc.py makes. Another nsbox may need another."""
+    return f"etc-{binascii.crc32(ascii(sorted(default_etc().items())).encode()):08x}"
 
 
 @cache
