@@ -275,3 +275,9 @@ def test_sources_that_make_no_image(tmp_path, state):
         with pytest.raises(PolicyError, match=cause):
             imported(source)
     assert leftovers(state) == []
+
+
+def test_a_root_packed_with_its_own_folder_gets_a_hint():
+    archive = tar(folder("rootfs/usr"))
+    done = cli("image", "import", "-", "test", input=archive, text=False)
+    assert b"its folder rootfs becomes /rootfs" in done.stderr

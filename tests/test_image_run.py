@@ -1,10 +1,11 @@
 """Running in an image."""
 
+import shlex
 import sys
 
 import pytest
 from image_support import Layout, busybox, file, folder, imported, link, rootfs_of, shell, tar, tree
-from support import audit, cli, output, outside, refusal, sh
+from support import NSBOX, after_mounting, audit, cli, output, outside, refusal, sh
 
 import nsbox
 from nsbox import plan
@@ -74,6 +75,17 @@ def test_private_files_of_an_image_are_the_sandbox_users():
     private = folder("root", 0o700), file("root/f", "1\n", 0o600), file("etc/f", "2\n", 0, uid=7)
     imported(tar(shell(), *private))
     assert output("cat /root/f /etc/f; stat -c %U /bin/sh", image="test") == "1\n2\nsandbox"
+
+
+@pytest.mark.root
+def test_a_store_that_cannot_be_id_mapped_still_runs(state, tmp_path):
+    (tmp_path / "a.tar").write_bytes(tar(shell(), folder("root", 0o700), file("root/f")))
+    state.mkdir()
+    store = f"mount -t ramfs none {state}; {shlex.join(NSBOX)} image import {tmp_path}/a.tar test"
+    done = cli(
+        "exec", "--image", "test", "sh", "-c", "whoami; ls /root", before=after_mounting(store)
+    )
+    assert done.stdout.endswith("\nsandbox\n") and "Permission denied" in done.stderr
 
 
 def test_the_generated_files_follow_the_settings():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pwd
 
 import pytest
 from image_support import file, hard_link, imported, link, rootfs_of, shell, tar
@@ -13,6 +14,9 @@ from nsbox.images.progress import Progress
 from nsbox.images.store import Store
 
 pytestmark = pytest.mark.usefixtures("state")
+with_ssh_keygen = (
+    pytest.mark.root
+)  # it refuses to run for the other suite's user, who has no account
 FILES = file("d/f", "1234"), hard_link("d/g", "d/f"), link("d/l", "f"), file("etc/own", "1")
 
 
@@ -44,6 +48,7 @@ def verify(*options):
     return verdict["ok"], verdict["signers"], verdict["changes"]
 
 
+@with_ssh_keygen
 def test_signing_and_verifying(keys):
     imported(tar(*FILES))
     allowed = "--allowed-signers", keys / "allowed"
@@ -81,6 +86,7 @@ def test_a_change_is_found_and_importing_again_mends_it(code, paths):
     assert changes() == []
 
 
+@with_ssh_keygen
 def test_a_changed_description_stops_a_run(keys):
     imported(tar(shell()))
     sign(keys / "alice")
@@ -92,6 +98,7 @@ def test_a_changed_description_stops_a_run(keys):
     assert sh("true", image="test", require_signed=True, allowed_signers=keys / "allowed").ok
 
 
+@with_ssh_keygen
 def test_a_signature_travels_to_another_store(keys, tmp_path, monkeypatch):
     imported(tar(*FILES))
     report("image", "sign", "test", "--key", keys / "alice", "-o", tmp_path / "sig")
@@ -112,6 +119,7 @@ def required(keys, config, tmp_path):
     return allowed
 
 
+@with_ssh_keygen
 def test_signed_images_can_be_required(keys, required):
     def refused(cause):
         with pytest.raises(nsbox.PolicyError, match=cause):
@@ -135,6 +143,7 @@ def test_signed_images_can_be_required(keys, required):
     refused("no signer in")
 
 
+@with_ssh_keygen
 def test_the_requirement_cannot_be_got_around(keys, required, config, tmp_path):
     assert sh("true").ok
     for settings, cause in (
@@ -150,12 +159,14 @@ def test_the_requirement_cannot_be_got_around(keys, required, config, tmp_path):
         sh("true")
 
 
+@with_ssh_keygen
 def test_a_sandbox_cannot_add_a_signer(required, tmp_path):
     (tmp_path / "other").touch()
     result = sh("echo >> /t/other; echo >> /t/allowed", read_write=[(tmp_path, "/t")])
     assert result.stderr.count("Read-only") == 1 and "/t/allowed" in result.stderr
 
 
+@with_ssh_keygen
 def test_what_is_missing_is_named(keys):
     imported(tar(shell()))
     sign(keys / "alice")
@@ -166,3 +177,13 @@ def test_what_is_missing_is_named(keys):
     required = "--require-signed", "--allowed-signers", keys / "allowed"
     said = refusal("exec", "--image", "test", *required, "true", env={**os.environ, "PATH": "/"})
     assert said.endswith("sudo apt install openssh-client")
+
+
+def test_a_user_without_an_account_is_told_and_runs_nothing(tmp_path, monkeypatch):
+    need_program("ssh-keygen")
+    imported(tar(shell()))
+    rootfs_of().with_name("signatures").joinpath("any.sig").touch()
+    (tmp_path / "allowed").touch()
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    with pytest.raises(nsbox.SetupError, match="has no account"):
+        sh("true", image="test", require_signed=True, allowed_signers=tmp_path / "allowed")

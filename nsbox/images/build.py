@@ -78,7 +78,9 @@ def _run_steps(recipe: Recipe, root: str, settings: dict[str, Any], progress: Pr
         etc.furnish(f"{root}/etc")
     # Pairs, as a name may hold a colon. A mount point cannot be swapped for a link by a step.
     settings |= {"rootfs": root, "read_write": [(f"{root}/{name}", f"/{name}") for name in kept]}
-    settings |= {"workspace": None, "max_total_size": None, "max_inodes": None, "policy": "build"}
+    # Whatever defaults the configuration has for ordinary runs.
+    settings |= dict.fromkeys(["workspace", "python", "max_total_size", "max_inodes"])
+    settings |= {"policy": "build", "env_mode": "clean"}
     umask = os.umask(0o022)  # a sandbox inherits it, and the image must not depend on it
     try:
         for number, step in enumerate(recipe.steps, 1):

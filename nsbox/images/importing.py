@@ -49,7 +49,7 @@ def _from_archive(
         archive.unpack(file, label, writer)
         with Folder(draft.rootfs) as folder:
             if not oci.Layout(folder, label).holds_images():
-                _check_root(folder, label, tag)
+                _check_root(folder, label, tag, progress)
                 finish(writer)
                 return Origin(label)
     os.rename(draft.rootfs, outer := f"{draft.path}/source")
@@ -68,23 +68,26 @@ def from_folder(
         elif within(draft.path, path):
             raise PolicyError(f"{label} holds nsbox's state folder, so it cannot be copied there")
         else:
-            _check_root(folder, label, tag)
+            _check_root(folder, label, tag, progress)
             progress.begin(f"copying {label}")
             copy(folder, writer)
         finish(writer, origin.cwd)
     return origin
 
 
-def _check_root(folder: Folder, label: str, tag: str | None) -> None:
+def _check_root(folder: Folder, label: str, tag: str | None, progress: Progress) -> None:
     if tag is not None:
         raise PolicyError(f"{label} is a plain root file system, which has no tags")
-    if not folder.entries(""):
+    if not (entries := folder.entries("")):
         raise PolicyError(f"{label} is empty")
+    for name, info in entries.items() if not entries.keys() & {"usr", "bin"} else ():
+        if is_dir(info) and any(folder.stat(f"{name}/{sign}") for sign in ("usr", "oci-layout")):
+            progress.note(f"its folder {name} becomes /{name}; did you mean to import that itself?")
 
 
 def finish(writer: Writer, cwd: str | None = None) -> None:
     if cwd:
-        with suppress(NotADirectoryError):  # a run says so, and can name another
+        with suppress(OSError):  # a run says so, and can name another
             writer.ensure_folder(cwd[1:])  # as Docker would at the start
     writer.finish()
     for what, count in writer.dropped.items():
@@ -98,7 +101,7 @@ def copy(folder: Folder, writer: Writer) -> None:
         path, info = pending.pop()
         try:
             if is_dir(info):
-                writer.folder(path, info.st_mode if path else 0o755, info.st_mtime_ns)
+                writer.folder(path, info.st_mode, info.st_mtime_ns)
                 if path not in _KERNELS or info.st_dev == top.st_dev:
                     pending += [(join(path, n), each) for n, each in folder.entries(path).items()]
             elif (first := first_names.setdefault((info.st_dev, info.st_ino), path)) != path:

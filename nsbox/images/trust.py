@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import os
+import pwd
 import subprocess
 import tempfile
 import time
 from functools import lru_cache
 
 from nsbox import state
-from nsbox.errors import PolicyError
+from nsbox.errors import PolicyError, SetupError
 from nsbox.images import programs
 from nsbox.images.store import Image
 
@@ -22,6 +23,11 @@ _RECHECK = 60  # seconds, since a signer can expire with no file changing
 
 def _keygen(*arguments: str, message: bytes | None = b"") -> subprocess.CompletedProcess[bytes]:
     command = [programs.find("ssh-keygen"), "-Y", *arguments]
+    try:
+        pwd.getpwuid(os.getuid())
+    except KeyError:  # its failure would look like a bad signature
+        why = f"user {os.getuid()} has no account, and ssh-keygen does not run without one"
+        raise SetupError(f"cannot make or check signatures: {why}") from None
     return subprocess.run(command, input=message, capture_output=True, check=False)
 
 

@@ -87,10 +87,11 @@ class Writer:
         self._upper.clear()
 
     def folder(self, path: str, mode: int, mtime: int | None) -> None:
-        if path:
-            parent, name, path = self._place(path, keep_folder=True)
-            with suppress(FileExistsError):
-                _make_folder(parent, name)
+        if not path:  # a sandbox's root has nsbox's own mode
+            return
+        parent, name, path = self._place(path, keep_folder=True)
+        with suppress(FileExistsError):
+            _make_folder(parent, name)
         self._folders[path] = mode & _KEPT | 0o500, mtime
 
     def ensure_folder(self, path: str) -> None:
