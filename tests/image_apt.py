@@ -48,6 +48,10 @@ def _hello(says):
     return fill
 
 
+def _slow(top):
+    _script(top / "DEBIAN/postinst", "touch /started; sleep 200")
+
+
 def _publish(top, origin, suite, packages):
     """Returns its line for a sources.list."""
     need_program("dpkg-deb")
@@ -74,7 +78,8 @@ def _publish(top, origin, suite, packages):
 
 def distribution(top, origin, suite):
     essentials = "dpkg", "Version: 1.21\nEssential: yes", _essentials
-    return _publish(top, origin, suite, [essentials, ("hello", "Version: 1", _hello("official"))])
+    others = ("hello", "Version: 1", _hello("official")), ("slow", "Version: 1", _slow)
+    return _publish(top, origin, suite, [essentials, *others])
 
 
 def third_party(top, suite):

@@ -4,14 +4,27 @@ import json
 import os
 import platform
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
 import image_apt
+import psutil
 import pytest
 from image_support import contents, file, folder, imported, leftovers, rootfs_of, shell, tar
 from network_lab import Lab
-from support import NSBOX, cli, need, need_program, output, outside, refusal
+from support import (
+    NSBOX,
+    after_mounting,
+    cli,
+    eventually,
+    gone,
+    need,
+    need_program,
+    output,
+    outside,
+    refusal,
+)
 
 from nsbox import PolicyError, SetupError
 from nsbox.images import apt, recipes
@@ -87,23 +100,42 @@ def test_a_build_from_the_hosts_sources(host_apt, write):
     assert "secret" not in etc and str(host_apt.parents[2]) not in etc
 
 
-@pytest.mark.root
-def test_a_user_with_subordinate_ids_builds_from_named_sources(host_apt, public, write):
-    """The account exists only in a private mount namespace."""
+@pytest.fixture
+def as_builder(public):
+    """A command prefix for a user with subordinate ids, known only in a private mount namespace."""
     need_program("newuidmap")
     (public / "passwd").write_text("root:x:0:0::/:/bin/sh\nbuilder:x:54321:54321::/:/bin/sh\n")
     (public / "subid").write_text("builder:1900000000:65536\n")
-    shutil.copy(write(packages=["hello"]), public)
-    outside(["chmod", "-R", "a+rX", public])
-    binds = (
-        "mount --bind passwd /etc/passwd; for k in u g; do mount --bind subid /etc/sub${k}id; done"
-    )
+    outside("chmod a+r passwd subid", cwd=public)
+    binds = {"passwd": "passwd", "subuid": "subid", "subgid": "subid"}
+    code = "\n".join(f"mount --bind {public}/{binds[name]} /etc/{name}" for name in binds)
     as_user = NSBOX[0], Path(__file__).parents[1] / "tools/as-user"
-    code = f"""export TMPDIR={public}/scratch; "$@" image build test.json --sources {host_apt} >&2
-        "$@" exec --image test hello"""
-    command = [*as_user, "sh", "-ec", code, "sh", *NSBOX]
-    private = "unshare", "--mount", "sh", "-ec", f'{binds}; exec "$@"', "sh"
-    assert outside([*private, *command], cwd=public) == "foreign"
+    return [*after_mounting(code), *as_user, "env", f"TMPDIR={public}/scratch"]
+
+
+@pytest.mark.root
+def test_a_user_with_subordinate_ids_builds_from_named_sources(host_apt, public, as_builder):
+    code = f"""echo '{{"packages": ["hello"]}}' > ~/test.json
+        "$@" image build ~/test.json --sources {host_apt} >&2; "$@" exec --image test hello"""
+    assert outside([*as_builder, "sh", "-ec", code, "sh", *NSBOX]) == "foreign"
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("rootless", [False, True])
+def test_a_killed_build_leaves_nothing_for_long(host_apt, public, as_builder, rootless):
+    code = f"""echo '{{"packages": ["slow"]}}' > ~/slow.json; unset NSBOX_STATE_DIR
+        "$@" image build ~/slow.json --sources {host_apt} & echo $!; read _; "$@" image rm any"""
+    command = [*(as_builder if rootless else ()), "sh", "-c", code, "sh", *NSBOX]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as script:
+        builder = psutil.Process(int(script.stdout.readline()))
+        try:
+            eventually(lambda: list(public.glob("scratch/*/*/started")))
+            processes = [builder, *builder.children(recursive=True)]
+        finally:
+            builder.kill()
+        eventually(lambda: all(map(gone, processes)), "the end of mmdebstrap")
+        assert os.listdir(public / "scratch")
+    assert os.listdir(public / "scratch") == []
 
 
 @pytest.mark.root

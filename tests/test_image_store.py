@@ -57,13 +57,23 @@ def test_bad_names(name):
 
 def test_an_image_in_use_stays():
     old = imported(tar(shell(), file("v", "1")))
-    command = [*NSBOX, "exec", "--image", "test", "sh", "-c", "echo ready; read _; cat /v"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as running:
-        assert running.stdout.readline() == b"ready\n"
+    with nsbox.Sandbox(image="test") as box:
         assert "test is in use" in refusal("image", "rm", "test")
         remove(f"test@{imported(tar(file('v', '2')))}")
-        assert running.communicate(b"\n", PATIENCE)[0] == b"1"
+        assert box.run("cat /v").stdout == b"1"
+    assert sh("true", image="test").ok
     assert remove("test") == [f"test@{old}"]
+
+
+def test_a_named_sandbox_holds_its_image():
+    imported(tar(shell()))
+    assert cli("start", "--image", "test", "held").returncode == 0
+    try:
+        with pytest.raises(nsbox.PolicyError, match="in use"):
+            remove("test")
+    finally:
+        assert cli("stop", "held").returncode == 0
+    assert remove("test")
 
 
 @contextmanager

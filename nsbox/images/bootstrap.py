@@ -56,7 +56,9 @@ def _launcher() -> list[str]:
             remedy = f"sudo usermod --add-subuids FIRST-LAST --add-subgids FIRST-LAST {user}"
             why = f"{path} has no ids for {user}"
             raise SetupError(f"cannot install packages: {why}; add 65536 ({remedy}), {otherwise}")
-    return [mmdebstrap, "--mode=unshare"]
+    # Should nsbox be killed, `timeout` hands the signal to all of mmdebstrap's processes.
+    guard = programs.find("setpriv"), "--pdeathsig=TERM", "timeout", "--kill-after=30", "0"
+    return [*guard, mmdebstrap, "--mode=unshare"]
 
 
 def install(packages: Sequence[str], sources: Sequence[str], draft: Draft, writer: Writer) -> None:
@@ -106,7 +108,7 @@ def _run(command: list[str], env: dict[str, str], writer: Writer) -> None:
             archive.unpack(child.stdout, "mmdebstrap's archive", writer)
         except BaseException as error:
             if not isinstance(error, PolicyError) or child.stdout.read(1):  # it is still at work
-                # Without root, only mmdebstrap itself can remove the subordinate user's files.
+                # Root's is a PID namespace that goes at once. The other has to wind up.
                 with suppress(ProcessLookupError):
                     os.killpg(child.pid, signal.SIGKILL if as_root else signal.SIGTERM)
                 raise

@@ -55,7 +55,9 @@ def build(
         if recipe.steps:
             _run_steps(recipe, root, {"env": env, "cwd": cwd or "/", **recipe.limits}, progress)
             _collect(root, draft, limits, progress)
-        return draft.publish(name, Origin(recipe.source, env, cwd, recipe=key), progress)
+        version = draft.publish(name, Origin(recipe.source, env, cwd, recipe=key), progress)
+        progress.begin("clearing up")
+    return version
 
 
 def _key(recipe: Recipe, start: Image | None, sources: Sequence[str]) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -152,10 +153,20 @@ def _unused(folder: str, label: str) -> Iterator[None]:
 def _remove_draft(path: str) -> None:
     for name in os.listdir(path):
         if name.startswith(_SCRATCH):
-            with suppress(OSError):  # a killed mmdebstrap leaves files of subordinate ids
-                if os.lstat(scratch := os.readlink(f"{path}/{name}")).st_uid == os.geteuid():
-                    remove_tree(scratch)
+            with suppress(OSError):
+                _remove_scratch(os.readlink(f"{path}/{name}"))
     remove_tree(path)
+
+
+def _remove_scratch(path: str) -> None:
+    if os.lstat(path).st_uid != os.geteuid():  # ours is gone, and another user took the name
+        return
+    try:
+        remove_tree(path)
+    except PermissionError:  # a killed mmdebstrap leaves files of the user's subordinate ids
+        as_owner = "unshare", "--map-root-user", "--map-auto"
+        command = *as_owner, "rm", "-rf", "--one-file-system", path
+        subprocess.run(command, capture_output=True, check=False)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from nsbox.errors import SetupError
 _PACKAGES = {
     "ssh-keygen": "openssh-client",
     "newuidmap": "uidmap",
+    "setpriv": "util-linux",
     "unshare": "util-linux",
     "apt-get": "apt",
     "apt-config": "apt",
