@@ -146,6 +146,7 @@ class Blueprint:
             "env": env,
             "cwd": os.path.join(cwd, os.fsencode(given["cwd"])) if given.get("cwd") else cwd,
             "task": None,
+            "sweep": False,
             "stdio": stdio,
             "timeout": given.get("timeout", limits["timeout"]),
             "max_output": given.get("max_output", limits["max_output"]),

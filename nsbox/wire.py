@@ -129,6 +129,7 @@ class Order(TypedDict):
     env: list[bytes]
     cwd: bytes
     task: Task | None  # in place of `argv`
+    sweep: bool  # in a lasting sandbox: what it leaves running ends with it
     stdio: Stdio
     timeout: float | None
     max_output: int | None

@@ -194,9 +194,10 @@ class Command:
         outcome = self._finish(int(status), usage)
         outcome["exec_status"], outcome["exec_error"] = int(exec_status), exec_error
         outcome["full"], self.left_others = full, occupied == "1"
-        if outcome["ended_by"] and not (self._alone or self.was_killed):
+        swept = outcome["ended_by"] or (self.order and self.order["sweep"])
+        if swept and not (self._alone or self.was_killed):
             self.was_killed = True
-            self.end(outcome["ended_by"])
+            self._box.tell_init(("kill", self.number, self._tag))
         self._box.on_outcome(self)
 
     def cut_short(self) -> None:
