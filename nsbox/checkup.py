@@ -49,6 +49,7 @@ def run(cgroup_parent: str | None) -> list[Check]:
         *((f"{n} controller", n not in _OPTIONAL, doctor.controller, (n,)) for n in _CONTROLLERS),
         ("seccomp notification", True, doctor.notification, ()),
         ("Landlock", False, doctor.landlock, ()),
+        ("network gateway", False, doctor.gateway, ()),
         ("overlay", False, doctor.overlay, ()),
         ("id-mapped mounts", False, doctor.id_mapping, ()),
     ]
@@ -139,6 +140,18 @@ class _Doctor:
         if self._succeed("env || echo refused", executables=["/bin/sh"]).stdout != b"refused\n":
             raise SetupError("it did not refuse a program; do not rely on `executables`")
         return f"ABI {landlock.abi()}"
+
+    def gateway(self) -> str:
+        """With an empty allowlist, so nothing is sent anywhere."""
+        result = self._run("getent hosts doctor.invalid", network="proxy")
+        if result.exit_code != 127 and not result.violations:
+            raise SetupError("a look-up did not reach the gateway; do not rely on --allow-host")
+        if result.enforced["transparent"] != "redirect":
+            raise SetupError(
+                "a client that ignores the proxy variables reaches only the listed ports; "
+                "as root, run: modprobe -a nft_chain_nat nft_redir"
+            )
+        return "serves a sandbox, and nftables redirects every port to it"
 
     def overlay(self) -> str:
         with _scratch() as folder:
