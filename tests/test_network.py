@@ -279,6 +279,60 @@ def test_publish_takes_ports_out_to_the_hosts_loopback_while_it_runs(lab):
         lab.run("true", publish=[9013])
 
 
+def _hang_up_on_a_published_server():
+    server = """
+import socket
+server = socket.create_server(("", 9015))
+print(flush=True)
+for _ in range(5):
+    try:
+        server.accept()[0].sendall(bytes(50_000_000))
+    except OSError:
+        pass
+"""
+    with nsbox.Sandbox(publish=9015) as box:
+        process = box.spawn(["python3", "-c", server])
+        process.stdout.readline()
+        for _ in range(5):
+            with socket.create_connection(("127.0.0.1", 9015)) as client:
+                client.recv(1)
+        return process.wait() == 0, box.run("true").ok
+
+
+def test_a_client_that_hangs_up_on_a_published_port_harms_nothing(lab):
+    assert lab.call(_hang_up_on_a_published_server) == (True, True)
+
+
+def _use_one_sandbox(*commands, **settings):
+    with nsbox.Sandbox(**settings) as box:
+        return [box.run(command, text=True) for command in commands]
+
+
+def test_the_network_lasts_across_commands_and_each_hears_of_its_own_trouble(lab):
+    look_up = "getent hosts other.test"
+    first, second, third = lab.call(
+        _use_one_sandbox,
+        f"getent hosts origin.test > found; curl -s missing.test; {look_up}",
+        "curl -sS --noproxy '*' -H 'Host: origin.test' $(cut -d' ' -f1 found)",
+        look_up,
+        allow_hosts=["origin.test", "missing.test"],
+    )
+    assert first.warnings == ["cannot reach missing.test:80: no address was found for missing.test"]
+    assert (second.stdout, second.violations, second.warnings) == (f"{HELLO}\n", [], [])
+    assert [len(each.violations) for each in (first, third)] == [1, 1]
+
+
+def _roll_back_on_the_hosts_network(workspace):
+    with nsbox.Sandbox(workspace=workspace, network="host", approve="host-network") as box:
+        box.run("touch a")
+        box.rollback()
+        return box.run("ls; curl -sS origin.test", text=True).stdout
+
+
+def test_init_can_still_mount_on_the_hosts_network(lab, workspace):
+    assert lab.call(_roll_back_on_the_hosts_network, workspace) == f"{HELLO}\n"
+
+
 def test_a_denial_ends_the_run_only_if_a_rule_says_so(lab):
     code = "for n in 1 2 3 4 5 6; do curl -s other.test; done"
     result, _ = lab.run(code, **ORIGIN)

@@ -156,6 +156,33 @@ def test_a_name_cannot_slip_past_in_pieces(lab):
     assert lab.python(code, allow_ports=[ECHO], allow_hosts="*.test")[0].split() == ["True"] * 2
 
 
+def test_a_request_cannot_hide_behind_padding(lab):
+    code = f"""
+        for padding in b"\\r\\n" * 40000, b"GET /" + b"x" * 80000, b"x" * 80000:
+            sock = direct("origin.test", {ECHO})
+            try:
+                for data in padding, b"GET / HTTP/1.1\\r\\nHost: other.test\\r\\n\\r\\n":
+                    sock.sendall(data)
+                    echoed = take(sock, len(data)) == data
+            except OSError:
+                echoed = False
+            print(echoed)
+    """
+    assert lab.python(code, allow_ports=[ECHO], **ORIGIN)[0].split() == ["False", "False", "True"]
+
+
+def test_a_client_that_gives_up_has_violated_nothing(lab):
+    code = """
+        proxy().close()
+        for end in b"Content-Le", b"Content-Length: 9\\r\\n\\r\\nabc":
+            sock = proxy()
+            sock.sendall(b"POST http://origin.test/ HTTP/1.1\\r\\nHost: origin.test\\r\\n" + end)
+            sock.shutdown(socket.SHUT_WR)
+            take(sock, 1)
+    """
+    assert events(lab.python(code, **ORIGIN)[1], "NETWORK_DENIED") == []
+
+
 def test_an_upgrade_works_and_the_proxys_own_headers_stay_behind(lab):
     printed, _ = lab.python(
         """

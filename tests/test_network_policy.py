@@ -94,6 +94,7 @@ def test_what_is_shown_can_be_loaded_and_has_no_password():
         {"allow_private": ["10.0.0.0/8"]},
         {"dns_servers": ["203.0.113.53"]},
         {"upstream_proxy": "p.test:1"},
+        {"max_dns_queries": 5000},
         {"forward": [5432]},
         {"publish": [5432]},
     ],
@@ -110,8 +111,14 @@ def test_whatever_a_policy_adds_needs_an_approval(asked, config):
 
 
 def test_a_policy_that_only_narrows_needs_none():
-    narrow = {"network": {"mode": "proxy", "deny_hosts": ["b.test"], "max_connections": 1}}
+    narrow = {"network": {"mode": "proxy", "deny_hosts": ["b.test"], "max_dns_queries": 1}}
     assert layers.resolve({"policy": narrow, "allow_hosts": "a.test"}).unapproved == ()
+
+
+def test_a_policy_cannot_go_round_the_configured_proxy_unasked(config):
+    config('[network]\nupstream_proxy = "p.test:1"')
+    given = {"policy": {"network": {"upstream_proxy": "none"}}, "network": "bridge"}
+    assert layers.resolve(given).unapproved == ("--upstream-proxy none",)
 
 
 def test_each_decision_is_audited(lab, state, tmp_path):

@@ -5,7 +5,9 @@ import socket
 import ssl
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address
+from unittest import mock
 
+import dns.message
 import h11
 import msgspec
 import pytest
@@ -19,6 +21,7 @@ from nsbox.policy import layers
 LABELS = st.text("abcxyz019-_", max_size=6).map("a".__add__)
 NAMES = st.lists(LABELS, min_size=1, max_size=4).map(".".join)
 PORTS = st.integers(1, 65535)
+SILENT = mock.AsyncMock()
 METADATA = "169.254.169.254", "100.100.100.200", "fd00:ec2::254"
 PRIVATE = "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "169.254.0.0/16", "100.64.0.0/10"
 BLOCKED = st.sampled_from([*PRIVATE, "127.0.0.0/8", "0.0.0.0/8", "224.0.0.0/4"]).flatmap(
@@ -239,6 +242,20 @@ def test_the_stub_forgets_the_oldest_names_and_never_confuses_two(monkeypatch):
     assert len(names._names) == 3
 
 
+@given(st.integers(0, 24), st.binary(max_size=4), st.integers(0, 2))
+def test_the_stub_gives_an_address_for_no_damaged_name(at, junk, cut):
+    query = dns.message.make_query("a.test", "A", id=1).to_wire()
+    names = stub.Stub(rules(network="proxy", allow_hosts="a.test"), SILENT)
+    wire = query[:at] + junk + query[at + cut :]
+    reply = asyncio.run(names.answer(wire))
+    found = (
+        [each.name.to_text().lower() for each in dns.message.from_wire(reply).answer]
+        if reply
+        else []
+    )
+    assert found == ["a.test."] if wire == query else found in ([], ["a.test."])
+
+
 def hello(name, context=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)):  # noqa: B008
     context.check_hostname = False
     with suppress(ssl.SSLWantReadError):
@@ -289,13 +306,13 @@ def test_a_request_is_sent_on_for_the_host_that_was_judged(name, port, path, use
     assert request.written(request.path, []) == written.encode()
 
 
-@pytest.mark.parametrize("start", [b"", b"GET / HTTP/1.1\r\nHost"])
-def test_a_request_that_never_ends_is_given_up(monkeypatch, start):
+@pytest.mark.parametrize(("start", "error"), [(b"", TimeoutError), (b"GET /", requests.BadRequest)])
+def test_a_request_that_never_ends_is_given_up(monkeypatch, start, error):
     monkeypatch.setattr(requests, "HEAD_PATIENCE", 0.01)
     ours, theirs = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     with ours, theirs:
         theirs.send(start)
-        with pytest.raises(requests.BadRequest, match="took too long"):
+        with pytest.raises(error):
             asyncio.run(requests.Reader(ours).request())
 
 

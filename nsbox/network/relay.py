@@ -48,6 +48,7 @@ class Relay:
 
     async def last_words(self) -> None:
         """A server that has stopped reading may have answered first."""
+        streams.finish(self.outside)
         if self._is_open():
             await asyncio.wait([self._inward], timeout=_RETIRE_WITHIN)
 

@@ -105,9 +105,10 @@ class Reader:
             async with asyncio.timeout(HEAD_PATIENCE):
                 head = await self._event()
         except TimeoutError:
+            if not self._parser.trailing_data[0]:  # a connection opened just in case
+                raise
             raise BadRequest("the request took too long", 408) from None
-        if not isinstance(head, h11.Request):
-            raise ConnectionAbortedError
+        assert isinstance(head, h11.Request)
         self.pending = self._parser.trailing_data[0]
         return Request(head)
 
@@ -128,7 +129,9 @@ class Reader:
     async def _event(self) -> object:
         try:
             while (event := self._parser.next_event()) is h11.NEED_DATA:
-                self._parser.receive_data(await streams.receive(self.sock))
+                if not (data := await streams.receive(self.sock)):
+                    raise ConnectionAbortedError  # a client may give up, which is no violation
+                self._parser.receive_data(data)
         except h11.RemoteProtocolError as error:
             too_large = error.error_status_hint == 431
             why = "the request's head is too large" if too_large else "the request is not valid"

@@ -72,7 +72,8 @@ def finish(sock: socket.socket) -> None:
 
 def reset_on_close(sock: socket.socket) -> None:
     """So that the peer cannot take a failure for the end of the data."""
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    with suppress(OSError):  # it is closed already
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 async def cancel(*tasks: asyncio.Task[object]) -> None:

@@ -7,6 +7,7 @@ What a server sends is never read, so no redirect is followed.
 from __future__ import annotations
 
 import asyncio
+import re
 import socket
 from collections.abc import Awaitable
 from contextlib import suppress
@@ -22,6 +23,7 @@ from nsbox.network.rules import NO_SETTING, Denied, Rules
 
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 _LINGER = 1.0
+_SPACE = re.compile(rb"\s")
 
 
 class Connection:
@@ -183,7 +185,8 @@ class Connection:
             if not (hold or sniffing.may_be_tls(reader.pending)):
                 await streams.send(server, reader.pending[sent:])
                 sent = len(reader.pending)
-            if sent > requests.LONGEST_HEAD:  # no server takes so long a line for a request
+            # One endless word is data. With white space, it may be a request in disguise.
+            if sent > requests.LONGEST_HEAD and not _SPACE.search(reader.pending):
                 return "other", sent
             if not await reader.more():
                 return ("other" if reader.pending and not hold else None), sent

@@ -17,7 +17,7 @@ _DENIALS = "deny_hosts", "deny_ports", "deny_ranges"
 _PORTS = "forward", "publish"
 _ACCESS = (
     *("network", "allow_hosts", "allow_ports", "allow_private", "dns_servers"),
-    *("upstream_proxy", "upstream_by_name", *_PORTS),
+    *("upstream_proxy", "upstream_by_name", "max_dns_queries", *_PORTS),
 )
 _MOST_PORTS = 50  # each takes descriptors, which init hands over in one message
 
@@ -74,15 +74,19 @@ def unapproved(values: dict[str, Any], layers: list[Layer]) -> tuple[str, ...]:
     found = []
     for keyword in {"none": _PORTS, "host": ()}.get(values["network"], _ACCESS):
         setting, value = SETTINGS[keyword], values[keyword]
-        # The mode proxy gives no access by itself.
-        if value == setting.default or (keyword, value) == ("network", "proxy"):
-            continue
         own = [
             each.values[keyword] for each in layers if keyword in each.values and not each.is_policy
         ]
         if setting.kind.repeated:
             asked = [item for item in value if not any(item in each for each in own)]
             found += [f"{setting.flag} {item}" for item in asked]
-        elif value not in own[-1:]:
-            found.append(f"{setting.flag} {setting.kind.spell(value)}".removesuffix(" True"))
+        elif _widens(keyword, [setting.default, *own][-1], value):
+            spelt = setting.kind.spell(value) or "none"
+            found.append(setting.flag if value is True else f"{setting.flag} {spelt}")
     return tuple(found)
+
+
+def _widens(keyword: str, before: Any, after: Any) -> bool:
+    if keyword == "max_dns_queries":
+        return before is not None and (after is None or after > before)
+    return before != after and after not in ("proxy", False)  # proxy allows nothing by itself

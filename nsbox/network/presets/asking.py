@@ -15,6 +15,8 @@ from contextlib import suppress
 from nsbox.plan.paths import trace, within
 
 _PATIENCE = 60.0
+# Each path in a variable's value, be it a list such as PYTHONPATH or options such as NODE_OPTIONS.
+_PATHS = re.compile(r"(?<![/.])(?:(?<!\w)|(?<=-[A-Za-z]))(?=(/[^:\"']*))")
 
 
 class Asker:
@@ -25,7 +27,7 @@ class Asker:
         self.env = {
             name: value
             for name, value in os.environ.items()
-            if name == "HOME" or not any(map(self._is_untrusted, re.findall(r"/[^:]*", value)))
+            if name == "HOME" or not any(map(self._is_untrusted, _PATHS.findall(value)))
         }
         folders = [each for each in os.get_exec_path() if os.path.isabs(each)]
         self.env["PATH"] = ":".join(each for each in folders if not self._is_untrusted(each))
