@@ -13,13 +13,14 @@ from support import MIB, NSBOX, PATIENCE, cli, eventually, output, refusal, repo
 
 import nsbox
 from nsbox.images import drafts
+from nsbox.images.progress import Progress
 from nsbox.images.store import Store
 
 pytestmark = pytest.mark.usefixtures("state")
 
 
 def remove(*references):
-    return drafts.remove(Store(), references)
+    return drafts.remove(Store(), references, Progress())
 
 
 def test_a_pin_keeps_meaning_the_same_files(state):

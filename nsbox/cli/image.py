@@ -40,8 +40,12 @@ def _limit(flag: str, kind: values.Kind, default: str, about: str) -> Callable[[
 
 def _makes_an_image(function: Callable[..., int]) -> Any:
     size, files = text.size(Limits().size or 0), str(Limits().files)
-    function = _limit("--max-files", values.count(1, 1 << 40), files, "Most entries.")(function)
-    function = _limit("--max-size", values.size(1), size, "Most bytes, unpacked.")(function)
+    function = _limit(
+        "--max-files", values.count(1, 1 << 40), files, "Refuse an image with more entries."
+    )(function)
+    function = _limit("--max-size", values.size(1), size, "Refuse an image that unpacks to more.")(
+        function
+    )
     return options.as_json(function)
 
 
@@ -123,7 +127,10 @@ def import_image(
     max_files: int | None,
     as_json: bool,
 ) -> int:
-    """Import an OCI layout, a `docker save` archive, a tarball or a folder. SOURCE - is stdin."""
+    """Import a container image, a tarball or a folder.
+
+    A container image is an OCI layout or what `docker save` writes. SOURCE can be -, for stdin.
+    """
     with Meter() as meter:
         version = importing.import_image(source, name, tag, Limits(max_size, max_files), meter)
     return _made(name, version, as_json)
@@ -185,7 +192,8 @@ def _row(image: dict[str, Any]) -> tuple[object, ...]:
 @options.as_json
 def remove_images(references: tuple[str, ...], as_json: bool) -> int:
     """Remove every version of an image, or the one named. One in use is refused."""
-    removed = drafts.remove(Store(), references)
+    with Meter() as meter:
+        removed = drafts.remove(Store(), references, meter)
     if as_json:
         show_json({"removed": removed})
     for label in () if as_json else removed:

@@ -55,9 +55,7 @@ def build(
         if recipe.steps:
             _run_steps(recipe, root, {"env": env, "cwd": cwd or "/", **recipe.limits}, progress)
             _collect(root, draft, limits, progress)
-        version = draft.publish(name, Origin(recipe.source, env, cwd, recipe=key), progress)
-        progress.begin("clearing up")
-    return version
+        return draft.publish(name, Origin(recipe.source, env, cwd, recipe=key), progress)
 
 
 def _key(recipe: Recipe, start: Image | None, sources: Sequence[str]) -> str:
@@ -94,6 +92,8 @@ def _run_steps(recipe: Recipe, root: str, settings: dict[str, Any], progress: Pr
 def _run_step(step: Step, label: str, settings: dict[str, Any], progress: Progress) -> None:
     words = step.command if isinstance(step.command, str) else shlex.join(step.command)
     progress.begin(f"{label}: {words[:200]}")
+    if step.allow_hosts:
+        progress.note(f"it may reach {', '.join(step.allow_hosts)}")
     shown = [(path, os.path.normpath(f"/recipe/{name}")) for name, path in step.files.items()]
     network: dict[str, Any] = {"allow_hosts": step.allow_hosts} if step.allow_hosts else {}
     try:

@@ -79,6 +79,8 @@ class Draft:
             self.record(name, [*(v for v in earlier if v.digest != digest), version])
         if earlier and earlier[-1].digest != digest:
             progress.note(f"the earlier version stays until removed: {name}@{earlier[-1].digest}")
+        if os.listdir(self.path):
+            progress.begin("clearing up")
         return version
 
     def _move_in(self, name: str, digest: str, made: Description, progress: Progress) -> None:
@@ -190,7 +192,7 @@ def new(store: Store) -> Iterator[Draft]:
             raise SetupError(f"cannot change the image store: {error}") from error
 
 
-def remove(store: Store, references: Sequence[str]) -> list[str]:
+def remove(store: Store, references: Sequence[str], progress: Progress) -> list[str]:
     """All of them or none. A bare name means every version. Returns their labels."""
     with new(store) as draft, _locked(store):
         doomed: dict[str, set[str]] = {}
@@ -210,4 +212,5 @@ def remove(store: Store, references: Sequence[str]) -> list[str]:
                 versions = store.versions(name) if digests else []
                 draft.record(name, [v for v in versions if v.digest not in digests])
         draft.sweep()
+        progress.begin("deleting the files")
     return [f"{name}@{d}" if d else name for name in doomed for d in sorted(doomed[name]) or [""]]
