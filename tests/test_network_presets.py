@@ -203,9 +203,10 @@ def test_cargo(lab, run, home, ca_with_key, workspace):
     assert_nothing_leaked(result)
 
 
-def test_cargos_built_in_index_is_learnt_from_cargo(run):
-    need_program("cargo")
-    result, _ = run("true", "@cargo")
+@pytest.mark.parametrize("program", ["pip", "cargo"])
+def test_a_built_in_index_is_learnt_from_the_package_manager(run, program):
+    need_program(program)
+    result, _ = run("true", f"@{program}")
     name, _, port = result.enforced["allow_hosts"][0].partition(":")
     assert port == "443" and f"no address was found for {name}" in result.warnings[0]
 
