@@ -62,6 +62,15 @@ class Blueprint:
         self.name: str | None = None
         self.log: wire.AuditLog | None = None
 
+    def is_like(self, other: Blueprint) -> bool:
+        if type(self) is not Blueprint or type(other) is not Blueprint:  # which may plan more
+            return self is other
+        ours, theirs = (
+            (each.effective, each.tool, each.on_event is None, each.log, each._approved)
+            for each in (self, other)
+        )
+        return ours == theirs
+
     def supervisor(self) -> client.Supervisor:
         """The first call starts it, and does not wait."""
         return client.supervisor(self.policy.resources.cgroup_parent)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from nsbox import plan
-from nsbox.blueprint import new_id
+from nsbox.blueprint import Blueprint, new_id
 from nsbox.client import Connection, Supervisor
 from nsbox.errors import SetupError
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 class Stock:
     """Those of one plan."""
+
+    blueprint: Blueprint | None = None  # the one that it was last planned from
 
     def __init__(
         self, supervisor: Supervisor, prepared: plan.Prepared, request: wire.Request
@@ -60,11 +62,12 @@ class Shelf:
         self._stocks: list[Stock] = []
         self._lock = threading.Lock()
 
-    def unchanged(self) -> tuple[plan.Prepared, wire.Request] | None:
-        """The latest plan, if making it again would give the same."""
-        for stock in self._stocks[:1]:
-            if plan.still_holds(stock.prepared):
-                return stock.prepared, stock.request
+    def unchanged(self, blueprint: Blueprint) -> tuple[plan.Prepared, wire.Request] | None:
+        """A plan that was made for its like, if making it again would give the same."""
+        for stock in list(self._stocks):
+            if stock.blueprint and stock.blueprint.is_like(blueprint):
+                holds = plan.still_holds(stock.prepared, blueprint.policy)
+                return (stock.prepared, stock.request) if holds else None
         return None
 
     def stock(

@@ -151,7 +151,7 @@ class _Run:
         blueprint.admit(front.ask)
         with ExitStack() as stack:
             transaction = None
-            if self._shelf and (known := self._shelf.unchanged()):
+            if known := (self._shelf or reserve.recent).unchanged(blueprint):
                 prepared, request = known
             else:
                 prepared, transaction = plan_with_workspace(blueprint, front, stack)
@@ -168,6 +168,7 @@ class _Run:
                     transaction.overlay = False
                     outcome = yield from self._launch(request, order, transaction)
             if stock:
+                stock.blueprint = blueprint
                 stock.fill()
             settled = (
                 transaction.settle(outcome["ended_by"] == "violation") if transaction else None

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import nsbox
-from nsbox import plan
+from nsbox import plan, reserve
 from nsbox.cgroups import layout
 from nsbox.seccomp.names import number_of
 
@@ -99,7 +99,8 @@ def weakened(command, change, **settings):
         change(prepared.plan)
         return prepared
 
-    with mock.patch.object(plan, "prepare", prepare_and_change):
+    fresh = reserve.Shelf(0, 0, None)
+    with mock.patch.object(plan, "prepare", prepare_and_change), mock.patch.object(reserve, "recent", fresh):
         return nsbox.run(command, **settings)
 
 

@@ -36,7 +36,7 @@ class Prepared(NamedTuple):
     warnings: list[str]
     workspace: str | None
     secrets: list[str]  # the values of variables, which no log may hold
-    stamp: tuple[int, ...] | None  # of what its mounts show, if they can be made ahead of a run
+    stamp: tuple[object, ...] | None  # of what its mounts show, if they can be made ahead of a run
     hold: BinaryIO | None  # on the image, to be closed when the sandbox is gone
 
 
@@ -144,7 +144,7 @@ def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
 
 def _stamp(
     plan: Plan, policy: Policy, shares: Shares, rootfs: str | None
-) -> tuple[int, ...] | None:
+) -> tuple[object, ...] | None:
     """A guard comes off when the host replaces its file, so one must not be mounted ahead."""
     guarded = sum(op[0] in ("pin", "freeze", "mask") for op in plan["root"]) > 1  # /proc/sys
     if guarded or policy.filesystem.hidden or any(shown.staged for shown in shares.shown):
@@ -153,14 +153,20 @@ def _stamp(
         return None
     sources = [*filter(None, [rootfs]), *(shown.source for shown in shares.shown)]
     infos = [os.stat(source) for source in sources]
-    changed = os.stat("/etc").st_mtime_ns
-    return changed, *(n for info in infos for n in (info.st_dev, info.st_ino, info.st_ctime_ns))
+    return *_surroundings(), *(n for info in infos for n in (info.st_dev, info.st_ino, info.st_ctime_ns))
 
 
-def still_holds(prepared: Prepared) -> bool:
-    """Whether the same policy would give this plan again, if that can be told at a glance."""
-    simple = prepared.plan["shares_nothing"] and not prepared.hold
-    return simple and prepared.stamp == (os.stat("/etc").st_mtime_ns,)
+def _surroundings() -> tuple[object, ...]:
+    """What a plan that shares nothing depends on, besides its policy."""
+    homes = map(os.environ.get, ("NSBOX_STATE_DIR", "XDG_STATE_HOME", "XDG_CONFIG_HOME", "HOME"))
+    return os.stat("/etc").st_mtime_ns, _umask(), os.sched_getaffinity(0), *homes
+
+
+def still_holds(prepared: Prepared, policy: Policy) -> bool:
+    """Whether its policy would give this plan again, if that can be told at a glance."""
+    simple = policy.process.env_mode == "clean" and "/" not in policy.syscalls.profile
+    simple = simple and prepared.plan["shares_nothing"] and not prepared.hold
+    return simple and prepared.stamp == _surroundings()
 
 
 def is_quick(policy: Policy) -> bool:

@@ -95,7 +95,7 @@ def _runtime_folder() -> str:
 
 
 def _launcher(wrapper: Sequence[str] = ()) -> Helper:
-    helper = Helper("launcher", {}, wrapper)
+    helper = Helper("launcher", {"LD_BIND_NOW": "1"}, wrapper)  # or each fork would bind anew
     with suppress(EOFError):
         helper.channel.receive()
         return helper
