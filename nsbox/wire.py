@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 # One step in building the root: (kind, path in the sandbox, *arguments).
 #   ("file", path, content)             ("link", path, target)
+#   ("folder", path)     for a mount to come
 #   ("tmpfs", path, flags, options)     ("proc", path)               ("devpts", path)
 #   ("bind", path, source, flags, opener)
 #   ("pin", path)        cannot be renamed or removed
@@ -109,6 +110,7 @@ class Plan(TypedDict):
     masks: list[Op]
     show_cgroup: bool
     shares_nothing: bool  # no file or port of the user's, so its teardown concerns nobody
+    stamp: str  # differs if the files that its binds show may have been replaced
     stage: Stage | None
     command: Command
     limits: Limits
@@ -152,6 +154,7 @@ class Job(TypedDict):
 
     isolated: bool
     lasting: bool
+    moulded: bool  # then `root` is only what the mould has left to do
     own_network: bool
     network: Any
     uid: int

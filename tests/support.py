@@ -100,7 +100,10 @@ def weakened(command, change, **settings):
         return prepared
 
     fresh = reserve.Shelf(0, 0, None)
-    with mock.patch.object(plan, "prepare", prepare_and_change), mock.patch.object(reserve, "recent", fresh):
+    with (
+        mock.patch.object(plan, "prepare", prepare_and_change),
+        mock.patch.object(reserve, "recent", fresh),
+    ):
         return nsbox.run(command, **settings)
 
 

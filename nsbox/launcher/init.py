@@ -225,7 +225,7 @@ def _isolate(job: Job, given: list[int]) -> root.Place:
         os.setresgid(job["gid"], job["gid"], job["gid"])
         os.setresuid(job["uid"], job["uid"], job["uid"])
         process.set_undumpable()  # a change of user resets it
-    place = root.enter(job["root"], sources)
+    place = root.enter(job["root"], sources, job["moulded"])
     place.stage = stage
     with step("set the host name"):
         _socket.sethostname(job["hostname"])

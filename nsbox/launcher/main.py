@@ -7,30 +7,49 @@ import os
 import sys
 
 from nsbox.channel import Channel
-from nsbox.launcher import init
+from nsbox.launcher import init, root
 from nsbox.launcher.signals import signal
 from nsbox.launcher.steps import StepError, step
-from nsbox.linux import process
+from nsbox.linux import mounts, process
 
 
 def main(fd: int) -> None:
     supervisor = Channel(fd)
     _become_clean()
     supervisor.send("ready")
+    _serve(supervisor, 0)
+
+
+def _serve(supervisor: Channel, more_flags: int) -> None:
     while True:
         try:
-            request, (control_fd,) = supervisor.receive()
+            (flags, uids, gids), (control_fd,) = supervisor.receive()
         except EOFError:
             os._exit(0)
         control = Channel(control_fd)
         try:
             try:
-                _clone_init(supervisor, control, *request)
+                _clone_init(supervisor, control, flags | more_flags, uids, gids)
             except StepError as error:
                 control.report("failed", 0, *error.args)
         except ConnectionError:  # the run was called off
             pass
         control.close()
+
+
+def _become_mould(supervisor: Channel, mapped: int) -> None:
+    """See `nsbox.supervisor.moulds`. If this fails, its sandboxes do, and are made the usual way."""
+    os.eventfd_read(mapped)
+    ((uid, gid), ops), trees = supervisor.receive()
+    mounts.make_all_private()
+    sources, _ = root.open_sources(ops, trees, None)
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)
+    root.build_mould(ops, sources)
+    process.set_dumpable()  # or it could not write its clones' id maps
+    os.closerange(3, supervisor.fileno())
+    os.closerange(supervisor.fileno() + 1, 2**31 - 1)
+    _serve(supervisor, process.AS_SIBLING)
 
 
 def _become_clean() -> None:
@@ -48,19 +67,26 @@ def _become_clean() -> None:
 def _clone_init(
     supervisor: Channel, control: Channel, flags: int, uids: tuple[int, int], gids: tuple[int, int]
 ) -> None:
+    is_mould = flags and not flags & process.NAMESPACES["pid"]
+    mapped = os.eventfd(0) if is_mould else -1
     with step("create the namespaces"):
         pid, pidfd = process.clone(flags)
     if pid == 0:
         try:
             supervisor.close()
-            init.main(control)
+            _become_mould(control, mapped) if is_mould else init.main(control)
         finally:
             os._exit(0)
     try:
         if flags:
             with step("map the sandbox user"):
                 process.write_id_maps(pid, [(*uids, 1)], [(*gids, 1)])
+        if is_mould:
+            return
         # Init waits for its job, which the supervisor sends only on hearing this.
         control.report("cloned", 0, pid, fds=[pidfd])
     finally:
         os.close(pidfd)
+        if is_mould:
+            os.eventfd_write(mapped, 1)
+            os.close(mapped)

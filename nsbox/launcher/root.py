@@ -57,13 +57,19 @@ def _open_stage(workspace: bytes, stage: Stage | None) -> int:
         return mounts.new_overlay(open_exact(workspace), stage["folder"], privileged=False)
 
 
-def enter(ops: list[Op], sources: list[int]) -> Place:
-    """Build the root and pivot into it."""
+def build_mould(ops: list[Op], sources: list[int]) -> None:
+    builder = _Builder(sources, *_new_scaffold(_MOULD))
+    builder.perform(ops)
+    mounts.restrict(builder.root, RDONLY, recursive=False)
+
+
+def enter(ops: list[Op], sources: list[int], moulded: bool) -> Place:
+    """Build the root, or finish that of a mould, and pivot into it."""
     with step("create the root"):
-        builder = _Builder(sources)
-    for kind, path, *arguments in ops:
-        with step(_STEPS.get(kind, "create"), path):
-            getattr(builder, kind)(path, *arguments)
+        # The scaffold covers the old /proc, which is sure to exist, and leaves with the old root.
+        scaffold, top = (open_exact(_MOULD), None) if moulded else _new_scaffold(b"/proc")
+        builder = _Builder(sources, scaffold, top)
+    builder.perform(ops)
     with step("pivot into the root"):
         mounts.restrict(builder.root, RDONLY, recursive=False)
         mounts.pivot_into(builder.root)
@@ -71,6 +77,26 @@ def enter(ops: list[Op], sources: list[int]) -> Place:
     return builder.place
 
 
+def _new_scaffold(over: bytes) -> tuple[int, int]:
+    """It holds the root, and the empty things that masks are made of. Returns it and the root."""
+    scaffold = mounts.new_filesystem(b"tmpfs", NOSUID | NODEV, {b"mode": b"755"})
+    covered = open_exact(over)
+    mounts.attach(scaffold, covered)
+    os.close(covered)
+    os.mkdir("root", 0o755, dir_fd=scaffold)
+    os.mkdir("folder", 0o555, dir_fd=scaffold)
+    os.mknod("file", 0o444, dir_fd=scaffold)
+    return scaffold, _bind_root(scaffold)
+
+
+def _bind_root(scaffold: int) -> int:
+    """A pivot needs a mount, and one that was not inherited from another user namespace."""
+    top = mounts.clone_tree(scaffold, b"root")
+    mounts.attach(top, scaffold, b"root")
+    return top
+
+
+_MOULD = b"/dev"  # not /proc, as its clones could not mount a fresh one if that were covered
 _NOT_OURS = "It does not exist, and nsbox creates nothing in your folders"
 _STEPS = {
     "bind": "mount",
@@ -86,26 +112,24 @@ _STEPS = {
 class _Builder:
     """One method for each kind of operation. Parents come before their children."""
 
-    def __init__(self, sources: list[int]) -> None:
-        self._sources = iter(sources)
+    def __init__(self, sources: list[int], scaffold: int, made: int | None) -> None:
+        """Without a root that was just `made`, the scaffold is a mould's, and has one."""
+        self._sources, self._scaffold = iter(sources), scaffold
         self.place = Place()
-        # The scaffold holds the root and the empty things that masks are made of. It covers the
-        # old /proc, which is sure to exist, and leaves with the old root.
-        self._scaffold = mounts.new_filesystem(b"tmpfs", NOSUID | NODEV, {b"mode": b"755"})
-        old_proc = open_exact(b"/proc")
-        mounts.attach(self._scaffold, old_proc)
-        os.close(old_proc)
-        os.mkdir("root", 0o755, dir_fd=self._scaffold)
-        os.mkdir("folder", 0o555, dir_fd=self._scaffold)
-        os.mknod("file", 0o444, dir_fd=self._scaffold)
-        self.root = mounts.clone_tree(self._scaffold, b"root")
-        mounts.attach(self.root, self._scaffold, b"root")
+        self.root = _bind_root(scaffold) if made is None else made
         # The folders that this sandbox made. Nothing is ever created in any other.
-        self._own = {b"": self.root}
-        self._foreign: set[bytes] = set()
+        self._own = {} if made is None else {b"": made}
+        self._foreign: set[bytes] = {b""}
+
+    def perform(self, ops: list[Op]) -> None:
+        for kind, path, *arguments in ops:
+            with step(_STEPS.get(kind, "create"), path):
+                getattr(self, kind)(path, *arguments)
 
     def close(self) -> None:
-        for fd in {self._scaffold, *self._own.values()} - set(self.place.scratch.values()):
+        for fd in {self._scaffold, self.root, *self._own.values()} - set(
+            self.place.scratch.values()
+        ):
             os.close(fd)
 
     def file(self, path: bytes, content: bytes) -> None:
@@ -113,6 +137,9 @@ class _Builder:
         fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=parent)
         os.write(fd, content)
         os.close(fd)
+
+    def folder(self, path: bytes) -> None:
+        self._own_folder(path)
 
     def link(self, path: bytes, target: bytes) -> None:
         parent, name = self._own_parent(path)

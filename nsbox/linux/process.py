@@ -21,7 +21,7 @@ NAMESPACES = {
 }
 IdMap = list[tuple[int, int, int]]  # first id inside, first id outside, count
 CAP_DAC_READ_SEARCH, CAP_KILL, CAP_SYS_PTRACE, CAP_SYS_ADMIN = 1 << 2, 1 << 5, 1 << 19, 1 << 21
-SHARE_DESCRIPTORS = 0x400
+SHARE_DESCRIPTORS, AS_SIBLING = 0x400, 0x8000
 _TIOCSCTTY = 0x540E
 _SIGKILL, _SIGCHLD, _SIGSTOP = 9, 17, 19
 _CLONE_PIDFD = 0x1000
@@ -76,6 +76,10 @@ def adopt_orphans() -> None:
 
 def die_with_parent() -> None:
     syscall("prctl", _PR_SET_PDEATHSIG, _SIGKILL)
+
+
+def set_dumpable() -> None:
+    syscall("prctl", _PR_SET_DUMPABLE, 1)
 
 
 def set_undumpable() -> None:

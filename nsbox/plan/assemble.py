@@ -95,6 +95,7 @@ def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
         "masks": [],
         "show_cgroup": False,
         "shares_nothing": False,
+        "stamp": "",
         "stage": None,
         "command": {
             "env": [],
@@ -119,7 +120,7 @@ def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
 
     stamp = _stamp(plan, policy, shares, image.rootfs if image else files.rootfs)
     private = stamp and level == 2 and not (shares.shown or files.rootfs or access.spec)
-    plan["shares_nothing"] = bool(private)
+    plan["shares_nothing"], plan["stamp"] = bool(private), repr(stamp) if private else ""
 
     whitelist = policy.syscalls.mode == "whitelist"
     enforced: dict[str, Any] = {"level": level, "namespaces": plan["namespaces"]}
@@ -153,7 +154,9 @@ def _stamp(
         return None
     sources = [*filter(None, [rootfs]), *(shown.source for shown in shares.shown)]
     infos = [os.stat(source) for source in sources]
-    return *_surroundings(), *(n for info in infos for n in (info.st_dev, info.st_ino, info.st_ctime_ns))
+    return *_surroundings(), *(
+        n for info in infos for n in (info.st_dev, info.st_ino, info.st_ctime_ns)
+    )
 
 
 def _surroundings() -> tuple[object, ...]:

@@ -21,7 +21,7 @@ from nsbox.channel import MAX_FDS, Channel, close_all
 from nsbox.errors import OverlayError, SetupError
 from nsbox.launcher.steps import OVERLAY_STEP
 from nsbox.linux.process import NAMESPACES
-from nsbox.supervisor import polling, remedies
+from nsbox.supervisor import moulds, polling, remedies
 from nsbox.supervisor.command import KILL_DEADLINE, Command
 from nsbox.supervisor.gateway import Link
 from nsbox.supervisor.host import Host
@@ -132,8 +132,16 @@ class Box:
         # A command makes the cgroup namespace itself, once it is in its cgroup.
         flags = sum(NAMESPACES[name] for name in plan["namespaces"] if name != "cgroup")
         self._init, init_end = Channel.pair()
+        view = self.limits.view() if plan["show_cgroup"] else []
+        root, moulded = [*plan["root"], *view], False
         try:
-            self.host.clone(flags, plan["uid"], plan["gid"], init_end)
+            if plan["shares_nothing"] and not (lasting or self._request["order"]):
+                shared, own = moulds.split(plan["root"], view)
+                moulded = self.host.moulds.clone(self.loop, plan, shared, flags, init_end)
+            if moulded:
+                root = own
+            else:
+                self.host.clone(flags, plan["uid"], plan["gid"], init_end)
         finally:
             init_end.close()
         self.scope.watch(self._init.fileno(), self._on_init)
@@ -148,16 +156,16 @@ class Box:
             if lasting:
                 self.cgroup.open_entries(fds)
             cgroups = len(fds)
-            self.host.identity.open_trees(plan["root"], plan["stage"], fds)
+            self.host.identity.open_trees(root, plan["stage"], fds)
         except BaseException:
             close_all(fds)
             raise
-        self.tell_init(self._job(cgroups, len(fds) - cgroups), fds[:MAX_FDS])
+        self.tell_init(self._job(root, moulded, cgroups, len(fds) - cgroups), fds[:MAX_FDS])
         for first in range(MAX_FDS, len(fds), MAX_FDS):
             self.tell_init(None, fds[first : first + MAX_FDS])
         self._populate()
 
-    def _job(self, cgroups: int, trees: int) -> wire.Job:
+    def _job(self, root: list[wire.Op], moulded: bool, cgroups: int, trees: int) -> wire.Job:
         plan, limits = self.plan, self.limits
         return {
             "isolated": self._isolated,
@@ -167,11 +175,8 @@ class Box:
             "uid": plan["uid"],
             "gid": plan["gid"],
             "hostname": plan["hostname"],
-            "root": [
-                *plan["root"],
-                *(limits.view() if plan["show_cgroup"] else []),
-                *plan["masks"],
-            ],
+            "root": [*root, *plan["masks"]],
+            "moulded": moulded,
             "stage": plan["stage"],
             "quota": (plan["limits"]["max_total_size"], plan["limits"]["max_inodes"]),
             "command": plan["command"],

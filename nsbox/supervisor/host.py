@@ -13,6 +13,7 @@ from nsbox.errors import SetupError
 from nsbox.helper import Helper
 from nsbox.supervisor.gateway import Gateways
 from nsbox.supervisor.identity import Identity
+from nsbox.supervisor.moulds import Moulds
 
 
 class Host:
@@ -20,6 +21,7 @@ class Host:
         self.identity = Identity()
         self._cgroup_parent = cgroup_parent
         self.gateways = Gateways()
+        self.moulds = Moulds(self.identity, self.clone)
         self._start_launcher()
 
     def clone(self, flags: int, uid: int, gid: int, init_end: Channel) -> None:

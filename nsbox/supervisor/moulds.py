@@ -1,0 +1,71 @@
+"""Moulds: launchers that have built the part of a root that is the same for each sandbox.
+
+A sandbox that is prepared ahead, and shares nothing, is cloned from one and mounts only the rest.
+"""
+
+from __future__ import annotations
+
+import marshal
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from nsbox.channel import MAX_FDS, Channel, close_all
+from nsbox.linux.process import NAMESPACES
+from nsbox.supervisor.identity import Identity
+from nsbox.supervisor.loop import Loop
+
+if TYPE_CHECKING:
+    from nsbox.wire import Op, Plan
+
+_LIFE = 5.0  # it keeps the host's mounts busy, and shows its files as they were bound
+_OWN_MOUNTS = "tmpfs", "proc", "devpts"
+
+
+def split(root: list[Op], view: list[Op]) -> tuple[list[Op], list[Op]]:
+    """The operations for the mould, and those for each sandbox."""
+    shared: list[Op] = []
+    own: list[Op] = []
+    tops: tuple[bytes, ...] = ()
+    for op in *root, *view:
+        if op[1].startswith(tops):
+            own.append(op)
+        elif op[0] in _OWN_MOUNTS or (op[0] == "bind" and op in view):
+            shared.append(("folder", op[1]))
+            own.append(op)
+            tops += (op[1] + b"/",)
+        else:
+            shared.append(op)
+    return shared, own
+
+
+class Moulds:
+    def __init__(self, identity: Identity, clone: Callable[..., None]) -> None:
+        self._identity, self._clone = identity, clone
+        self._channels: dict[bytes, Channel] = {}
+
+    def clone(self, loop: Loop, plan: Plan, shared: list[Op], flags: int, end: Channel) -> bool:
+        """Returns whether a mould has taken the request."""
+        ids = plan["uid"], plan["gid"]
+        key = marshal.dumps((ids, plan["stamp"], shared), 2)
+        if key not in self._channels:
+            self._make(loop, key, ids, shared)
+            return False  # rather than wait for it
+        try:
+            self._channels[key].send((flags, (ids[0],) * 2, (ids[1],) * 2), [end.fileno()], False)
+        except OSError:
+            return False
+        return True
+
+    def _make(self, loop: Loop, key: bytes, ids: tuple[int, int], shared: list[Op]) -> None:
+        trees: list[int] = []
+        ours, theirs = Channel.pair()
+        self._channels[key] = ours
+        loop.after(_LIFE, lambda: self._channels.pop(key).close())
+        try:
+            self._identity.open_trees(shared, None, trees)
+            if len(trees) <= MAX_FDS:
+                self._clone(NAMESPACES["user"] | NAMESPACES["mount"], *ids, theirs)
+                ours.send((ids, shared), trees)
+        finally:
+            theirs.close()
+            close_all(trees)
