@@ -126,7 +126,8 @@ def test_killing_the_caller_leaves_nothing(caller, tmp_path):
         process.kill()
         eventually(lambda: all(map(gone, family)))
     assert not any(map(os.path.exists, cgroups))
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["audit.jsonl"]
+    left = {path.parent.name for path in tmp_path.rglob("*") if path.is_file()}
+    assert left == {"audit", "filters"}
     with open("/proc/self/mountinfo") as file:
         assert file.read() == mounts
 

@@ -192,7 +192,7 @@ def test_a_step_that_fails_stops_the_run(name, step, workspace):
     assert not (workspace / "ran").exists()
 
 
-def test_a_missing_libseccomp_stops_the_run(tmp_path):
+def test_a_missing_libseccomp_stops_the_run(tmp_path, state):
     (tmp_path / "pyseccomp.py").write_text("raise RuntimeError('Unable to find libseccomp')")
     line = refusal("exec", "true", env={**os.environ, "PYTHONPATH": str(tmp_path)})
     assert "apt install libseccomp2" in line

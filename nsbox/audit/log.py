@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fcntl
-import hashlib
 import json
 import os
 import re
@@ -11,6 +10,7 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from nsbox.digest import sha256
 from nsbox.errors import SetupError
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def now() -> str:
 def event_id(previous: str, record: Record) -> str:
     """A record's place in its sandbox's chain, and a hash of it and of the id before it."""
     content = _canonical({key: value for key, value in record.items() if key != "event_id"})
-    digest = hashlib.sha256(f"{previous}\n{content}".encode()).hexdigest()
+    digest = sha256(f"{previous}\n{content}".encode()).hexdigest()
     return f"{int(previous.partition('-')[0] or 0) + 1}-{digest[:32]}"
 
 

@@ -1,10 +1,11 @@
 """How a command appears in the audit log: as a hash, and a preview without likely secrets."""
 
-import hashlib
 import os
 import re
 import shlex
 from collections.abc import Iterable
+
+from nsbox.digest import sha256
 
 _LENGTH = 100
 _SCANNED = 2000
@@ -60,5 +61,5 @@ def describe(argv: list[bytes], env_values: Iterable[str]) -> dict[str, str]:
         if (start := start + len(word) + 1) > _SCANNED:
             break
     preview = os.fsencode(" ".join(shown)).decode(errors="replace")[:_LENGTH]
-    digest = hashlib.sha256(b"\0".join(argv)).hexdigest()
+    digest = sha256(b"\0".join(argv)).hexdigest()
     return {"command_sha256": digest, "command_preview": preview}

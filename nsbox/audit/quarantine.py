@@ -6,7 +6,6 @@ quarantine/tool-HASH/ID     one empty file for each attempt that still bars that
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import re
@@ -15,12 +14,13 @@ from typing import Any
 
 from nsbox import state
 from nsbox.audit import log
+from nsbox.digest import sha256
 
 ID = re.compile(r"[0-9a-f]{16}")
 
 
 def _bars(folder: str, tool: str) -> str:
-    return os.path.join(folder, f"tool-{hashlib.sha256(os.fsencode(tool)).hexdigest()[:32]}")
+    return os.path.join(folder, f"tool-{sha256(os.fsencode(tool)).hexdigest()[:32]}")
 
 
 def barred_by(folder: str, tool: str) -> list[str]:

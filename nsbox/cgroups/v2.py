@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import glob
 
 from nsbox.cgroups.member import CPU_PERIOD, Member
 from nsbox.linux import kernelfs
@@ -37,6 +36,8 @@ class V2(Member):
             raise OSError(errno.EINVAL, "its parent lacks those CPUs", f"{self.path}/cpuset.cpus")
 
     def limit_io(self, bandwidth: int | None, operations: int | None) -> None:
+        import glob
+
         size, count = bandwidth or "max", operations or "max"
         disks = [kernelfs.read(path) for path in glob.glob("/sys/block/*/dev")]
         if not disks:

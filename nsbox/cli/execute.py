@@ -2,23 +2,12 @@
 
 from __future__ import annotations
 
-import signal
-from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import click
 
-from nsbox import approvals, plan, runner
-from nsbox.blueprint import Blueprint
-from nsbox.cli import options
-from nsbox.cli.messages import say
-from nsbox.cli.result_file import ResultFile
-from nsbox.cli.session import Session
-from nsbox.plan import shares
-from nsbox.policy import layers
-from nsbox.policy.model import SETTINGS
-from nsbox.result import Result
+from nsbox import approvals
+from nsbox.cli import options, running
 
 
 @options.with_settings
@@ -61,71 +50,5 @@ def command(
     """
     if not words:
         raise click.UsageError("no command to run; try: nsbox exec -- id")
-    argv = plan.arguments(words)
-    session = Session(capture=as_json)
-    given = options.given(flags)
-    if session.has_terminal:
-        given["env"] = ("TERM", *given.get("env", ()))
-    if inside_of is None:
-        effective = layers.resolve(given, flags=True, interactive=session.interactive)
-        blueprint = Blueprint(effective, tool, approve)
-    else:
-        from nsbox.cli import inside
-
-        own = inside.check(given, {"--tool": tool, "--approve": approve})
-    with ExitStack() as stack:
-        file = None
-        if result_path is not None:
-            if inside_of is None:
-                untrusted = shares.untrusted_folders(effective.policy.filesystem)
-                blueprint.protected = [result_path]
-            else:
-                untrusted = inside.untrusted_folders(inside_of)
-            file = stack.enter_context(ResultFile(result_path, untrusted))
-        if inside_of is None:
-            finished = runner.execute(blueprint, argv, session)
-        else:
-            finished = inside.execute(inside_of, argv, own, session)
-        result = finished.result
-        for message in _messages(finished, verbose):
-            session.say(message)
-        if verbose:
-            _summarize(result)
-        if file:
-            session.deliver(file.start(), result.to_json(), result_path or "")
-        if as_json:
-            session.deliver(1, result.to_json(), "stdout")
-    if result.signal == signal.SIGINT:
-        session.pass_on_interrupt()
-    # Like any command whose output could not be written, this one has then not succeeded.
-    return result.exit_code or int(session.lost_output)
-
-
-def _messages(finished: runner.Finished, verbose: bool) -> Iterator[str]:
-    result = finished.result
-    # A refusal that the command coped with is only worth a line if it was a dangerous one.
-    shown = {"HIGH", "CRITICAL"} | ({"MEDIUM"} if verbose or not result.ok else set())
-    shown |= {"LOW"} if verbose else set()
-    lines = (f"{v.description}; {v.hint}" for v in result.violations if v.severity in shown)
-    yield from list(dict.fromkeys(lines))[:5]
-    yield from filter(None, [finished.alert])
-    yield from result.warnings
-    quiet = result.status in ("signaled", "violation") and result.signal != signal.SIGSYS
-    if result.reason and not quiet:
-        yield result.reason
-    yield from filter(None, [result.apply_error])
-
-
-def _summarize(result: Result[bytes]) -> None:
-    limits = [
-        f"{name} {SETTINGS[name].kind.spell(limit['value'])} ({limit['by']})"
-        for name, limit in result.enforced["limits"].items()
-        if limit["value"] is not None
-    ]
-    say(f"limits: {', '.join(limits)}")
-    usage = result.usage
-    cpu = "unknown" if usage.cpu_time is None else f"{usage.cpu_time:.3f}s"
-    peak = "unknown" if usage.memory_peak is None else f"{usage.memory_peak / 2**20:.1f}m"
-    say(f"used: time {usage.wall_time:.3f}s, CPU {cpu}, peak memory {peak}")
-    killer = f", signal {result.signal}" if result.signal else ""
-    say(f"outcome: {result.status}{killer}, exit status {result.exit_code}")
+    own = inside_of, as_json, result_path, verbose, tool, approve
+    return running.execute(words, *own, **options.given(flags))

@@ -1,62 +1,18 @@
-"""The entry point: finds the subcommand, and turns every refusal into one line and status 125."""
+"""The entry point, which turns every refusal into one line and status 125.
+
+`nsbox exec` is started thousands of times in a job, so it gets its helpers going before it imports
+anything more, and leaves click out unless the command line is unusual.
+"""
 
 from __future__ import annotations
 
-import importlib
+import gc
 import os
 import sys
-from typing import NoReturn
 
-import click
-
-from nsbox import __version__, text
-from nsbox.cli.messages import REFUSED, say
-from nsbox.errors import Error
-
-# Each subcommand's module, which is imported on use, and its name there.
-_COMMANDS = {"exec": ("execute", "command")}
-_COMMANDS |= {name: ("named", name) for name in ("start", "stop", "ps", "clean")}
-_COMMANDS |= {name: (name, "command") for name in ("batch", "mcp", "learn")}
-_COMMANDS |= {
-    name: (name, "command")
-    for name in ("policy", "image", "doctor", "changes", "quarantine", "audit", "metrics")
-}
-
-
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            hint = (
-                text.nearest(cmd_name, _COMMANDS) or f"; to run it, use: nsbox exec -- {cmd_name}"
-            )
-            raise click.UsageError(f"unknown command {cmd_name!r}{hint}")
-        module, name = _COMMANDS[cmd_name]
-        command: click.Command = getattr(importlib.import_module(f"nsbox.cli.{module}"), name)
-        return command
-
-
-@click.group(
-    cls=_Commands,
-    invoke_without_command=True,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-@click.version_option(__version__, message="nsbox %(version)s")
-@click.pass_context
-def _nsbox(ctx: click.Context) -> int:
-    """Run untrusted commands in a Linux sandbox.
-
-    \b
-    Examples:
-      nsbox exec -- id
-      nsbox exec -w . -- make test
-      nsbox exec --json --timeout 2 --memory 64m -- python3 -c 'print(6 * 7)'
-    """
-    if ctx.invoked_subcommand is None:
-        click.echo(ctx.get_help(), err=True)
-    return REFUSED
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 
 def _fill_standard_descriptors() -> None:
@@ -66,18 +22,37 @@ def _fill_standard_descriptors() -> None:
     os.close(fd)
 
 
+def _dispatch(words: list[str]) -> int:
+    if words[:1] == ["exec"]:
+        from nsbox import client
+
+        if not any(word.startswith(("--in", "--cgroup-parent", "--help")) for word in words):
+            client.supervisor(None)
+        gc.disable()  # all that the imports make is kept
+        from nsbox.cli import running, shortcut
+
+        gc.freeze()
+        gc.enable()
+        if (parsed := shortcut.parse(words[1:])) is not None:
+            status = running.execute(**parsed)
+            client.stop_all()
+            os._exit(status)  # nothing is buffered, and finalizing takes as long as a sandbox
+    from nsbox.cli import commands
+
+    return commands.run()
+
+
 def main() -> NoReturn:
     _fill_standard_descriptors()
-    status = REFUSED
     try:
-        status = _nsbox.main(prog_name="nsbox", standalone_mode=False)
-    except click.ClickException as error:
-        if error.format_message().startswith("Usage:"):  # a group with no subcommand
-            error.show()
-            sys.exit(status)
-        say(" ".join(error.format_message().split()))
-    except (Error, OSError) as error:
+        sys.exit(_dispatch(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        from nsbox.cli.messages import REFUSED, say
+        from nsbox.errors import Error
+
+        if not isinstance(error, Error | OSError):
+            raise
         say(str(error))
-    except (click.Abort, KeyboardInterrupt):
-        status = 130
-    sys.exit(status)
+        sys.exit(REFUSED)

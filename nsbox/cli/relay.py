@@ -55,6 +55,7 @@ class Output:
         self._source, self._sink, self._ended, self._left = source, sink, ended, left
         self.first_words, self.last_words = bytearray(), b""  # for the quarantine, and for hints
         self.failed = False
+        self._in_bulk: bool | None = None
         os.set_blocking(source, False)
         self.thread = spawn(self._run)
 
@@ -81,7 +82,26 @@ class Output:
         else:
             os.close(self._source)  # a command that writes on gets SIGPIPE, as without nsbox
 
+    def _move(self) -> int:
+        """Bulk output goes from pipe to pipe without a copy, all but its last words."""
+        if self._in_bulk is None:
+            self._in_bulk = all(
+                stat.S_ISFIFO(os.fstat(fd).st_mode) for fd in (self._source, self._sink)
+            )
+            for fd in (self._source, self._sink) if self._in_bulk else ():
+                with suppress(OSError):
+                    fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _LARGEST_PIPE)
+        if not self._in_bulk or (count := _unread(self._source) - _PAGE) < _PAGE:
+            return 0
+        while True:
+            try:
+                return os.splice(self._source, self._sink, count)
+            except BlockingIOError:
+                wait({self._sink: select.POLLOUT})
+
     def _copy(self) -> int:
+        if len(self.first_words) == _EVIDENCE and (moved := self._move()):
+            return moved
         try:
             chunk = os.read(self._source, CHUNK)
         except OSError as error:

@@ -38,7 +38,7 @@ def _serve(supervisor: Channel, more_flags: int) -> None:
 
 
 def _become_mould(supervisor: Channel, mapped: int) -> None:
-    """See `nsbox.supervisor.moulds`. If this fails, its sandboxes do, and are made the usual way."""
+    """See `nsbox.supervisor.moulds`. Should this fail, sandboxes are made the usual way."""
     os.eventfd_read(mapped)
     ((uid, gid), ops), trees = supervisor.receive()
     mounts.make_all_private()

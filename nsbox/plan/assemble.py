@@ -14,13 +14,13 @@ import msgspec
 from nsbox.errors import PolicyError, SetupError
 from nsbox.linux import calls, kernelfs
 from nsbox.linux.process import NAMESPACES
-from nsbox.plan import environment, guards, network, python, system
+from nsbox.plan import environment, guards, network, system
 from nsbox.plan.shares import Shares
 from nsbox.policy import values
 from nsbox.policy.layers import Effective
 from nsbox.policy.model import Policy
 from nsbox.policy.values import Tmpfs
-from nsbox.seccomp import chain, compiler
+from nsbox.seccomp import cache, chain
 from nsbox.text import printable
 
 if TYPE_CHECKING:
@@ -206,6 +206,8 @@ def _add_root(
     access.furnish(tree, shares)
     shares.place_workspace(tree)
     if files.python:
+        from nsbox.plan import python
+
         python.expose(files.python, tree, shares, env)
     shares.place_binds(tree)
     masks = guards.place(shares, tree, protected)
@@ -219,8 +221,7 @@ def _add_filter(plan: Plan, policy: Policy, shares: Shares) -> None:
     staged = [shown for shown in writable if shown.staged]
     setgid = staged == writable and any(os.stat(s.source).st_mode & stat.S_ISGID for s in staged)
     filters = chain.for_policy(policy, bool(staged), setgid)
-    plan["command"]["filter"] = compiler.compile_chain(filters)
-    plan["response"]["refusals"] = compiler.refusals(filters)
+    plan["command"]["filter"], plan["response"]["refusals"] = cache.compiled(filters)
 
 
 def _threads(policy: Policy) -> int | None:

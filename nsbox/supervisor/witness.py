@@ -57,6 +57,10 @@ class Witness:
         else:
             self.record(event, **details)
 
+    def tell(self, record: Record) -> None:
+        """For the caller's `on_event` alone."""
+        self._tell(record)
+
     def take_warnings(self) -> list[str]:
         taken, self.warnings = self.warnings, self.warnings[: self.standing]
         return taken

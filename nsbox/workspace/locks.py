@@ -7,7 +7,6 @@ byte for each folder above, and only then looks for rival claims: of two rivals,
 from __future__ import annotations
 
 import fcntl
-import hashlib
 import math
 import os
 import random
@@ -17,13 +16,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
+from nsbox.digest import sha256
+
 _FLOCK = struct.Struct("hhqqi4x")
 _PAUSE = 0.01
 
 
 @lru_cache(maxsize=256)
 def _byte(*key: str) -> int:
-    return int.from_bytes(hashlib.sha256(os.fsencode("\0".join(key))).digest()[:7])
+    return int.from_bytes(sha256(os.fsencode("\0".join(key))).digest()[:7])
 
 
 def _parents(folder: str) -> Iterator[str]:

@@ -39,8 +39,8 @@ def bench():
         yield Path(folder)
 
 
-def bubblewrap():
-    """With nsbox's namespaces and seccomp filter. It has no cgroups."""
+def bubblewrap_argv():
+    """With nsbox's namespaces. Add `--seccomp` with `default_filter`. It has no cgroups."""
     argv = [program("bwrap"), "--unshare-all", "--unshare-user", "--uid", "1000", "--gid", "1000"]
     argv += ["--cap-drop", "ALL", "--die-with-parent", "--new-session", "--clearenv"]
     argv += ["--ro-bind", "/usr", "/usr", "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
@@ -49,9 +49,17 @@ def bubblewrap():
             argv += ["--symlink", os.readlink(path), path]
         elif os.path.isdir(path):
             argv += ["--ro-bind", path, path]
+    return argv
+
+
+def default_filter():
+    return compiler.compile_chain(chain.for_policy(layers.combine([]).policy))
+
+
+def bubblewrap():
     fd = os.memfd_create("filter")
-    os.write(fd, compiler.compile_chain(chain.for_policy(layers.combine([]).policy)))
-    argv += ["--seccomp", str(fd)]
+    os.write(fd, default_filter())
+    argv = [*bubblewrap_argv(), "--seccomp", str(fd)]
 
     def run():
         os.lseek(fd, 0, os.SEEK_SET)

@@ -1,0 +1,99 @@
+"""Each way of saving time gives what the long way gives."""
+
+import os
+import subprocess
+import sys
+
+import click
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import MIB, NSBOX, call, cli, eventually
+
+import nsbox
+from nsbox.cli import execute, options, shortcut
+
+FLAGS = [flag for each in execute.command.params for flag in (*each.opts, *each.secondary_opts)]
+WORDS = st.sampled_from(["x", "", "-", "--", "-vw", "-wx", "--nope", "a=b", "-e=1", "--help"])
+SPELT = st.sampled_from(FLAGS).flatmap(lambda f: st.sampled_from([[f], [f, "1"], [f"{f}=2"]]))
+
+
+@given(st.lists(SPELT | WORDS.map(lambda word: [word]), max_size=5), st.lists(WORDS, max_size=2))
+def test_a_command_line_is_read_as_click_reads_it(groups, command):
+    words = [*(word for group in groups for word in group), "true", *command]
+    if (parsed := shortcut.parse(words)) is not None:
+        found = execute.command.make_context("exec", list(words)).params
+        switches = {"as_json", "verbose"}
+        assert parsed == options.given({k: v for k, v in found.items() if v or k not in switches})
+
+
+@pytest.mark.parametrize("option", execute.command.params[:-1], ids=lambda option: option.name)
+def test_no_flag_needs_click(option):
+    for flag in option.opts if isinstance(option, click.Option) else ():
+        assert option.name in shortcut.parse([flag, *([] if option.is_flag else ["1"]), "true"])
+
+
+def test_exec_loads_neither_click_nor_libseccomp_once_the_filter_is_cached(state, probe):
+    def loaded():
+        argv = [sys.executable, "-X", "importtime", *NSBOX[1:], "exec", "--ro", f"{probe}:/probe"]
+        done = subprocess.run([*argv, "/probe", "calls", call("mount")], capture_output=True)
+        assert b"called mount, which was refused" in done.stderr
+        return [name for name in (b"click", b"pyseccomp") if b" " + name + b"\n" in done.stderr]
+
+    assert [loaded(), loaded()] == [[b"pyseccomp"], []]
+    (entry,) = (state / "filters").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-8] + bytes(8))
+    assert [loaded(), loaded()] == [[b"pyseccomp"], []]
+    denied = cli("exec", "--deny-syscall", "uname", "uname")
+    assert (cli("exec", "uname").returncode, denied.returncode) == (0, 1)
+
+
+def test_bulk_output_is_whole_and_its_last_words_are_still_heard(tmp_path):
+    (tmp_path / "data").write_bytes(data := os.urandom(9 * MIB))
+    code = "cat /data; echo Too many open files; exit 1"
+    shown = f"{tmp_path}/data:/data"
+    done = cli("exec", "--ro", shown, "sh", "-c", code, text=False, stderr=subprocess.STDOUT)
+    assert done.stdout.startswith(data + b"Too many open files\nnsbox: ")
+    assert b"--open-files" in done.stdout[len(data) :]
+
+
+ROOT = """
+id; hostname; cut -d' ' -f5,6 /proc/self/mountinfo | sort
+find / -xdev -printf '%p %y %m %U %l\\n' | sort; cat /etc/passwd /proc/keys
+for f in /x /etc/x /etc/passwd /dev/x /tmp/x /tmp/inner/x; do touch $f && echo $f; done
+"""
+
+
+@pytest.mark.cgroups
+@pytest.mark.parametrize("uid", [1000, 0])
+def test_a_root_from_a_mould_is_the_same(uid):
+    settings = {"uid": uid, "tmpfs": ["/tmp/inner"]}
+    fresh = nsbox.run(ROOT, **settings).stdout
+    assert fresh.endswith(b"\n/tmp/x\n/tmp/inner/x\n")
+
+    def moulded():
+        ids, _, printed = pool.run(f"cat /proc/self/uid_map; {ROOT}").stdout.partition(b"\n")
+        assert printed == fresh
+        return ids.split() == [b"%d" % uid] * 2 + [b"1"]
+
+    with nsbox.Pool(2, **settings) as pool:
+        eventually(moulded)
+
+
+def test_a_reused_plan_follows_the_callers_surroundings(monkeypatch, config):
+    def settled(code, **settings):
+        (printed,) = {nsbox.run(code, **settings).stdout.strip() for _ in range(4)}
+        return printed
+
+    before = os.umask(0o027)
+    try:
+        assert settled("umask") == b"0027"
+        os.umask(0o077)
+        assert settled("umask") == b"0077"
+    finally:
+        os.umask(before)
+    for value in "ab":
+        monkeypatch.setenv("MINE", value)
+        assert settled("echo $MINE", pass_env=["MINE"]) == value.encode()
+        config(f'[process]\nhostname = "{value}"')
+        assert settled("hostname") == value.encode()
