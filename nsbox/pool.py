@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-import select
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from typing import Any, Self
 
 from nsbox import api, plan, reserve, runner
 from nsbox.api import Approve, Command, OnEvent
 from nsbox.blueprint import Blueprint
-from nsbox.client import Connection
 from nsbox.errors import PolicyError, SandboxError
+from nsbox.interleave import Interleaver, Run
 from nsbox.policy import layers, values
 from nsbox.result import Result
 
@@ -91,15 +90,22 @@ class Pool:
         """Run the commands, `size` at a time, and return their results in the same order."""
         if isinstance(commands, str | bytes):
             raise PolicyError("commands: expected a list of commands, not one string")
-        runs = (self._steps(command, runner.Front(), settings) for command in commands)
-        results = {}
+        waiting = (
+            _numbered(index, self._steps(command, runner.Front(), settings))
+            for index, command in enumerate(commands)
+        )
+        results: dict[int, Result[Any]] = {}
         files = self._blueprint.policy.filesystem
         # Applying changes waits for the other runs on that workspace, which this thread attends.
         most = 1 if files.workspace and files.workspace_mode in ("rw", "copy") else self._size
-        with closing(_interleave(runs, most)) as finishing:
-            for index, finished in finishing:
-                results[index] = api.deliver(finished, text, check)
-        return [results[index] for index in range(len(results))]
+        with closing(Interleaver[tuple[int, runner.Finished]]()) as running:
+            while True:
+                while len(running) < most and (run := next(waiting, None)):
+                    running.add(run)
+                if not running:
+                    return [results[index] for index in range(len(results))]
+                for index, finished in running.wait():
+                    results[index] = api.deliver(finished, text, check)
 
     def _steps(self, command: Command, front: runner.Front, own: dict[str, Any]) -> runner.Steps:
         if self._owner != os.getpid():
@@ -111,35 +117,5 @@ class Pool:
         return runner.steps(self._blueprint, argv, front, api.own_settings(own), self._shelf)
 
 
-def _interleave(
-    runs: Iterable[runner.Steps], most: int
-) -> Generator[tuple[int, runner.Finished], None, None]:
-    """Each run's index and end, as they come. Closing it kills those that are still running."""
-    waiting, poller = enumerate(runs), select.poll()
-    active: dict[int, tuple[int, runner.Steps, Connection]] = {}
-
-    def attend(index: int, run: runner.Steps, connection: Connection) -> None:
-        active[connection.fileno()] = index, run, connection
-        poller.register(connection, select.POLLIN)
-
-    try:
-        while True:
-            while len(active) < most and (entry := next(waiting, None)):
-                attend(*entry, next(entry[1]))
-            if not active:
-                return
-            fd = poller.poll()[0][0]
-            index, run, connection = active.pop(fd)
-            poller.unregister(fd)
-            try:
-                try:
-                    kind, content, _ = connection.receive()
-                except BaseException as error:
-                    attend(index, run, run.throw(error))
-                else:
-                    attend(index, run, run.send(content) if kind == "result" else connection)
-            except StopIteration as done:
-                yield index, done.value
-    finally:
-        for _, run, _ in active.values():
-            run.close()
+def _numbered(index: int, run: runner.Steps) -> Run[tuple[int, runner.Finished]]:
+    return index, (yield from run)

@@ -1,0 +1,77 @@
+"""Many runs at once, attended by one thread."""
+
+from __future__ import annotations
+
+import select
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
+
+from nsbox.client import Connection
+
+if TYPE_CHECKING:
+    from nsbox import wire
+
+End = TypeVar("End")
+# Like `runner.steps`: it yields the connection of each command, and is sent the outcome.
+Run: TypeAlias = Generator[Connection, "wire.Outcome", End]
+
+
+class Interleaver(Generic[End]):
+    def __init__(self) -> None:
+        self._poller = select.poll()
+        self._active: dict[int, tuple[Run[End], Connection]] = {}
+        self._ends: list[End] = []
+
+    def __len__(self) -> int:
+        """How many runs `wait` has yet to return."""
+        return len(self._active) + len(self._ends)
+
+    def add(self, run: Run[End]) -> None:
+        self._advance(run, run.__next__)
+
+    def wait(self, also: int | None = None, within: float | None = None) -> list[End]:
+        """The runs that have ended. It returns sooner on any news, or if `also` is readable."""
+        if not self._ends:
+            for fd in self._readable(also, within):
+                self._hear(fd)
+                if self._ends:  # which a failure of the next run must not take with it
+                    break
+        ends, self._ends = self._ends, []
+        return ends
+
+    def close(self) -> None:
+        """Kill those that are still running."""
+        for _, connection in self._active.values():
+            connection.call_off()  # all at once, as each is then waited for
+        while self._active:
+            self._active.popitem()[1][0].close()
+
+    def _readable(self, also: int | None, within: float | None) -> list[int]:
+        if also is not None:
+            self._poller.register(also, select.POLLIN)
+        try:
+            events = self._poller.poll(None if within is None else within * 1000)
+        finally:
+            if also is not None:
+                self._poller.unregister(also)
+        return [fd for fd, _ in events if fd != also]
+
+    def _hear(self, fd: int) -> None:
+        run, connection = self._active.pop(fd)
+        self._poller.unregister(fd)
+        try:
+            kind, content, _ = connection.receive()
+        except BaseException as error:
+            self._advance(run, partial(run.throw, error))
+        else:
+            self._advance(run, lambda: run.send(content) if kind == "result" else connection)
+
+    def _advance(self, run: Run[End], step: Callable[[], Connection]) -> None:
+        try:
+            connection = step()
+        except StopIteration as done:
+            self._ends.append(done.value)
+        else:
+            self._active[connection.fileno()] = run, connection
+            self._poller.register(connection, select.POLLIN)
