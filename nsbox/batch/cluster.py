@@ -1,0 +1,187 @@
+"""The jobs of a batch on a Ray cluster.
+
+Each job is a task, which Ray places, and runs again if its node is lost. The task hands the job to
+the one actor of its node, which has that node's supervisor and prepared sandboxes.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import select
+import socket
+import time
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from nsbox import __version__, runner
+from nsbox.batch import portable
+from nsbox.batch.engine import Engine
+from nsbox.batch.jobs import Job
+from nsbox.batch.records import Record
+from nsbox.blueprint import Blueprint
+from nsbox.errors import Error, PolicyError, SetupError
+from nsbox.interleave import Interleaver
+
+_RETRIES = 5  # lost nodes or workers that one job outlives
+_GLANCE = 0.02  # seconds between looks at the input, for which Ray cannot wait
+_CONNECTING = 10.0
+_RECOUNT = 2.0  # seconds between looks at the size of the cluster
+
+
+class _Node:
+    def __init__(self, terms: portable.Terms, at_once: int) -> None:
+        # An actor that fails to start would look lost, and its jobs would be tried again.
+        self._engine: Engine | Error
+        try:
+            if terms.version != __version__:
+                raise SetupError(f"it has nsbox {__version__}, and the caller {terms.version}")
+            blueprint = Blueprint(terms.resolve(), approve=terms.approve)
+            blueprint.admit(runner.Front().ask)
+            self._engine = Engine(blueprint, at_once)
+        except Error as error:
+            self._engine = error
+
+    def run(self, job: Job) -> Record | Error:
+        try:
+            if isinstance(self._engine, Error):
+                raise self._engine
+            with closing(Interleaver[Record]()) as running:
+                running.add(self._engine.steps(job))
+                while not (ends := running.wait()):
+                    pass
+            return ends[0]
+        except Error as error:
+            return SetupError(f"on the node {socket.gethostname()}: {error}")
+
+
+# A worker serves one batch. If it has made the actor, that lives only while it keeps the handle.
+_actor: Any = None
+
+
+def _find_or_make_actor(terms: portable.Terms, share: float) -> Any:
+    node = ray.get_runtime_context().get_node_id()
+    at_once = math.ceil(_cpus_by_node()[node] / share)
+    actor: Any = ray.remote(_Node)
+    return actor.options(
+        name=f"nsbox-{node}",
+        get_if_exists=True,
+        num_cpus=0,  # the tasks hold them
+        max_concurrency=at_once,
+        enable_task_events=False,
+        scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+    ).remote(terms, at_once)
+
+
+def _task(terms: portable.Terms, share: float, job: Job) -> Any:
+    global _actor
+    _actor = _actor or _find_or_make_actor(terms, share)
+    try:
+        # Not ray.get, during which Ray would lend this task's CPU to one more.
+        return _actor.run.remote(job).future().result()
+    except RayActorError:
+        _actor = None
+        raise
+
+
+class Cluster:
+    def __init__(
+        self, address: str, terms: portable.Terms, most: int | None, say: Callable[[str], None]
+    ) -> None:
+        _connect(address)
+        sizes = list(_cpus_by_node().values())
+        if not any(sizes):
+            say("the cluster has no node with a CPU yet; waiting for one")
+        # A job that asked for more than any node has would wait for ever.
+        wanted = terms.cpus if terms.cpus < 1 else math.floor(terms.cpus)
+        self._share = min(wanted, max([*sizes, 1]))
+        self._terms, self._fixed, self._most = terms, most, most or 0
+        self._flying: list[Any] = []
+        self._recount_at = 0.0
+        self._task = ray.remote(_task).options(
+            num_cpus=self._share,
+            max_retries=_RETRIES,
+            retry_exceptions=[RayActorError],
+            enable_task_events=False,
+        )
+        self._resize()
+
+    def __len__(self) -> int:
+        return len(self._flying)
+
+    def has_room(self) -> bool:
+        return len(self._flying) < self._most
+
+    def submit(self, job: Job) -> None:
+        self._flying.append(self._task.remote(self._terms, self._share, job))
+
+    def wait(self, also: int | None, within: float) -> list[Record]:
+        self._resize()
+        if not self._flying:
+            select.select([] if also is None else [also], [], [], within)
+            return []
+        patience = within if also is None else _GLANCE
+        try:
+            done, self._flying = ray.wait(self._flying, timeout=patience)
+            answers = ray.get(done)
+        except RayError as error:
+            raise SetupError(f"Ray could not run a job: {_cause(error)}") from None
+        for answer in answers:
+            if isinstance(answer, Error):
+                raise answer
+        return list(answers)
+
+    def close(self) -> None:
+        """Ray ends the batch's actors, and their sandboxes end with them."""
+        ray.shutdown()
+
+    def _resize(self) -> None:
+        """Twice what can run: no node waits for work, and an autoscaler sees the demand."""
+        if not self._fixed and time.monotonic() >= self._recount_at:
+            self._recount_at = time.monotonic() + _RECOUNT
+            self._most = 2 * max(1, int(ray.cluster_resources().get("CPU", 0) / self._share))
+
+
+def _cpus_by_node() -> dict[str, float]:
+    nodes = ray.nodes()  # type: ignore[no-untyped-call, unused-ignore]
+    return {node["NodeID"]: node["Resources"].get("CPU", 0) for node in nodes if node["Alive"]}
+
+
+def _connect(address: str) -> None:
+    if address != "auto":
+        _knock(address)
+    try:
+        # With no namespace given, the batch gets one of its own for its actors' names.
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:
+        raise SetupError(f"cannot join the Ray cluster at {address}: {_cause(error)}") from None
+
+
+def _knock(address: str) -> None:
+    """Ray itself would go on trying for many minutes."""
+    try:
+        parts = urlsplit(f"//{address}")
+        if not (parts.hostname and parts.port) or parts.path:
+            raise ValueError
+    except ValueError:
+        raise PolicyError(
+            f"--ray: expected the head's HOST:PORT, or auto, not {address!r}"
+        ) from None
+    try:
+        socket.create_connection((parts.hostname, parts.port), _CONNECTING).close()
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"cannot reach the Ray cluster at {address}: {error}") from None
+
+
+def _cause(error: Exception) -> str:
+    """The line that matters, out of what may be a whole traceback."""
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    if "No module named 'nsbox" in str(cause):
+        return "nsbox is not installed in the Python of every node"
+    return " ".join(str(cause).split())[:500] or type(cause).__name__

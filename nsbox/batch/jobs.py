@@ -1,0 +1,183 @@
+"""What a line may say. Whether its limits are within the batch's is for `policies` to judge."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import posixpath
+import reprlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from nsbox import api, plan, text
+from nsbox.batch import lines
+from nsbox.errors import PolicyError
+from nsbox.plan.shares import WORKSPACE
+from nsbox.policy import values
+from nsbox.policy.model import SECTIONS, SETTINGS
+
+Id = str | int
+Value = TypeVar("Value")
+
+LIMITS = (
+    *("timeout", "cpu_time", "cpus", "memory", "pids", "open_files", "io_bandwidth", "iops"),
+    *("max_output", "max_file_size", "max_total_size", "max_inodes", "max_violations"),
+)
+SWITCHES = {"allow_fork": False, "allow_exec": False, "noexec": True, "network": "none"}  # if tight
+OWN_SETTINGS = (*LIMITS, *SWITCHES, "deny_syscalls", "env", "cwd")
+_KEYS = ("id", "command", "input", "files", "collect", "limits", *OWN_SETTINGS)
+_MOST_PATHS = 1000
+
+
+class Job(NamedTuple):
+    line: int
+    id: Id
+    digest: str  # of all that it says, however that is laid out
+    argv: list[bytes]
+    input: bytes
+    files: dict[str, bytes]  # by their path below the workspace
+    collect: dict[str, str]  # as it was spelt: the path below the workspace
+    settings: dict[str, Any]
+
+
+def decode(content: bytes | None) -> dict[str, Any]:
+    if content is None:
+        raise PolicyError(f"the line is longer than {text.size(lines.LONGEST)}")
+    try:
+        fields = _DECODER.decode(content.decode())
+    except UnicodeDecodeError:
+        raise PolicyError("not UTF-8; save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        cut = error.msg == "Extra data" or error.pos == len(error.doc)
+        hint = "; each job takes exactly one line" if cut else ""
+        cause = error.msg.removesuffix(" at")
+        raise PolicyError(f"not valid JSON at column {error.pos + 1}: {cause}{hint}") from None
+    except RecursionError:
+        raise PolicyError("nested too deeply") from None
+    except ValueError:
+        raise PolicyError("a number is too long") from None
+    if not isinstance(fields, dict):
+        raise PolicyError(str(values.expected("one JSON object on each line", fields)))
+    return fields
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise PolicyError(f"duplicate key {reprlib.repr(key)}")
+        found[key] = value
+    return found
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicates)
+
+
+def id_of(fields: dict[str, Any]) -> Id:
+    if (given := fields.get("id")) is None:
+        raise PolicyError('the job has no "id"')
+    if not is_id(given):
+        raise PolicyError(f"id: {values.expected('text or a whole number', given)}")
+    found: Id = given
+    return found
+
+
+def is_id(value: object) -> bool:
+    return type(value) in (str, int)
+
+
+def parse(line: int, fields: dict[str, Any]) -> Job:
+    given = _flattened(fields)
+    if "command" not in given:
+        raise PolicyError('the job has no "command"')
+    job = Job(
+        line,
+        id_of(given),
+        "",
+        plan.arguments(given["command"]),
+        _checked("input", _content, given.get("input", "")),
+        _checked("files", _files, given.get("files", {})),
+        _checked("collect", _collect, given.get("collect", [])),
+        {name: _setting(name, given[name]) for name in OWN_SETTINGS if name in given},
+    )
+    canonical = json.dumps(given, sort_keys=True).encode()
+    return job._replace(digest=hashlib.sha256(canonical).hexdigest()[:16])
+
+
+def _flattened(fields: dict[str, Any]) -> dict[str, Any]:
+    """Null is no value, as a table's export has it for each empty cell."""
+    given = {key: value for key, value in fields.items() if value is not None}
+    for key, value in _checked("limits", _table, given.pop("limits", {})).items():
+        if key in _KEYS and key not in OWN_SETTINGS:
+            raise PolicyError(f"limits: {key} is not a limit")
+        if value is not None and given.setdefault(key, value) != value:
+            raise PolicyError(f"{key} is given twice, beside limits and in it")
+    for key in given:
+        if key in _KEYS:
+            continue
+        if key in SETTINGS or key in SECTIONS or key == "policy":
+            raise PolicyError(f"{key}: only the batch can set this, not a job")
+        raise PolicyError(f"unknown key {reprlib.repr(key)}{text.nearest(key[:80], _KEYS)}")
+    return given
+
+
+def _checked(name: str, parser: Callable[[Any], Value], value: object) -> Value:
+    try:
+        return parser(value)
+    except ValueError as error:
+        raise PolicyError(f"{name}: {error}") from None
+
+
+def _setting(name: str, value: object) -> Any:
+    if name == "env":  # in a list, a bare name would pass on the host's variable
+        value = _checked(name, _table, value)
+    return _checked(name, lambda given: SETTINGS[name].kind.parse(given, ""), value)
+
+
+def _table(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise values.expected("an object", value)
+    return value
+
+
+def _content(value: object) -> bytes:
+    if not isinstance(value, str):
+        raise values.expected("text", value)
+    try:
+        return api.as_bytes("", value)
+    except PolicyError:
+        raise ValueError("the text has half of a surrogate pair") from None
+
+
+def _path(value: object) -> str:
+    name = values.string(value).removeprefix(f"{WORKSPACE}/")
+    parts = name.split("/")
+    if not parts[0] or parts[-1] in ("", ".") or ".." in parts or len(name) > 1024:
+        raise values.expected(f"the path of a file within {WORKSPACE}", value)
+    return posixpath.normpath(name)
+
+
+def _few(paths: list[Any] | dict[str, Any]) -> None:
+    if len(paths) > _MOST_PATHS:
+        raise ValueError(f"a job can name at most {_MOST_PATHS} paths")
+
+
+def _files(value: object) -> dict[str, bytes]:
+    _few(given := _table(value))
+    found: dict[str, bytes] = {}
+    for name, content in given.items():
+        if (path := _path(name)) in found:
+            raise ValueError(f"{path} is given twice")
+        found[path] = _checked(f"files: {path}", _content, content)
+    for path in found:
+        while path := posixpath.dirname(path):
+            if path in found:
+                raise ValueError(f"{path} is both a file and a folder")
+    return found
+
+
+def _collect(value: object) -> dict[str, str]:
+    if not isinstance(names := [value] if isinstance(value, str) else value, list):
+        raise values.expected("a list of paths", value)
+    _few(names)
+    return {values.string(name): _path(name) for name in names}

@@ -1,0 +1,38 @@
+"""The jobs of a batch on this host."""
+
+from __future__ import annotations
+
+import os
+import resource
+
+from nsbox.batch.engine import Engine
+from nsbox.batch.jobs import Job
+from nsbox.batch.records import Record
+from nsbox.blueprint import Blueprint
+from nsbox.interleave import Interleaver
+
+
+class Local:
+    def __init__(self, blueprint: Blueprint, most: int | None) -> None:
+        self._most = most or len(os.sched_getaffinity(0))
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if soft < (needed := 8 * self._most + 128):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard), hard))
+        self._engine = Engine(blueprint, self._most)
+        self._running = Interleaver[Record]()
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def has_room(self) -> bool:
+        return len(self._running) < self._most
+
+    def submit(self, job: Job) -> None:
+        self._running.add(self._engine.steps(job))
+
+    def wait(self, also: int | None, within: float) -> list[Record]:
+        return self._running.wait(also, within)
+
+    def close(self) -> None:
+        self._running.close()
+        self._engine.close()

@@ -1,0 +1,157 @@
+"""Where the records go. The file is the whole state of a batch: a resumed one needs no other."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import select
+import stat
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+from nsbox.batch import jobs, records
+from nsbox.batch.ledger import Earlier, Ledger
+from nsbox.errors import PolicyError, SetupError
+from nsbox.linux.paths import open_exact
+from nsbox.plan import shares
+from nsbox.plan.paths import within
+
+
+class Output:
+    """Stdout."""
+
+    fd, name = 1, "stdout"
+
+    def start(self) -> None:
+        """Nothing has refused the batch."""
+
+    def write(self, record: records.Record) -> None:
+        """Unbuffered, so that a SIGKILL tears one line at most."""
+        rest = memoryview(f"{record.text}\n".encode())
+        while rest:
+            try:
+                rest = rest[os.write(self.fd, rest) :]
+            except BlockingIOError:
+                select.select([], [self.fd], [])
+            except BrokenPipeError:
+                raise
+            except OSError as error:
+                raise SetupError(f"cannot write to {self.name}: {error.strerror}") from None
+
+    def close(self) -> None:
+        pass
+
+
+class OutputFile(Output):
+    def __init__(self, path: str, untrusted: list[str], source: int) -> None:
+        """`untrusted` are the folders that sandboxes can write to; `source` is the jobs file."""
+        way = shares.resolve("--output", path, untrusted, writing=True)
+        self.name, self._path = path, way.real
+        exposed = any(within(way.real, top) for top in untrusted)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NOCTTY | os.O_APPEND
+        try:
+            if exposed:
+                self.fd = open_exact(os.fsencode(way.real), flags | os.O_NONBLOCK)
+            else:
+                self.fd = os.open(path, flags, 0o666)
+        except OSError as error:
+            raise self._refusal(error.strerror) from None
+        info = os.fstat(self.fd)
+        # /dev/stdout and the like are the caller's to manage, even where they lead to a file.
+        shared = any(within(entry, "/proc") for entry in way.visited)
+        self._own = stat.S_ISREG(info.st_mode) and not shared
+        self._overwrite = False
+        if exposed and not self._own:
+            raise self._refusal("Not a regular file")
+        if stat.S_ISREG(info.st_mode) and os.path.samestat(info, os.fstat(source)):
+            raise self._refusal("that is the jobs file")
+        # A batch that is resuming may have just replaced the file.
+        if self._own and not (_try_to_lock(self.fd) and os.path.samestat(info, os.stat(way.real))):
+            raise self._refusal("another batch is writing to it")
+
+    def begin_anew(self, overwrite: bool) -> None:
+        self._overwrite = self._own and os.fstat(self.fd).st_size > 0
+        if self._overwrite and not overwrite:
+            raise self._refusal("it is not empty; add --resume to go on with it, or --overwrite")
+
+    def resume(self, ledger: Ledger) -> None:
+        """Keep each result. Error records go, as their lines are tried again, mended or not."""
+        if not self._own:
+            raise self._refusal("--resume needs a regular file")
+        whole = errors = 0
+        for line, fields in self._read():
+            whole += len(line)
+            if fields["status"] == records.ERROR:
+                errors += 1
+            else:
+                earlier = Earlier(fields["job_digest"], fields["status"], fields["ok"])
+                ledger.remember(fields["job"], earlier)
+        if errors:
+            self._drop_errors()
+        else:
+            os.ftruncate(self.fd, whole)
+
+    def start(self) -> None:
+        if self._overwrite:
+            os.ftruncate(self.fd, 0)
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+    def _read(self) -> Iterator[tuple[bytes, dict[str, Any]]]:
+        """The records, without a last one that is torn."""
+        with open(f"/proc/self/fd/{self.fd}", "rb") as file:
+            for number, line in enumerate(file, 1):
+                start = line[: len(records.OPENING)].rstrip(b"\0")  # as a power cut can leave
+                if not line.endswith(b"\n") and records.OPENING.startswith(start):
+                    return
+                if not (line.endswith(b"\n") and (fields := _as_record(line))):
+                    raise self._refusal(f"line {number} is not a record of nsbox batch")
+                yield line, fields
+
+    def _drop_errors(self) -> None:
+        """In one step, so that being killed meanwhile loses nothing."""
+        folder, name = os.path.split(self._path)
+        fd, draft = tempfile.mkstemp(prefix=f".{name[:50]}.", dir=folder)
+        try:
+            with open(fd, "wb", closefd=False) as file:
+                kept = (line for line, fields in self._read() if fields["status"] != records.ERROR)
+                file.writelines(kept)
+            old = os.fstat(self.fd)
+            if os.geteuid() == 0:
+                os.fchown(fd, old.st_uid, old.st_gid)
+            os.fchmod(fd, stat.S_IMODE(old.st_mode))
+            os.fsync(fd)
+            _try_to_lock(fd)
+            os.replace(draft, self._path)
+        except BaseException:
+            os.close(fd)
+            os.unlink(draft)
+            raise
+        os.close(self.fd)
+        self.fd = fd
+
+    def _refusal(self, why: object) -> PolicyError:
+        return PolicyError(f"--output {self.name}: {why}")
+
+
+def _try_to_lock(fd: int) -> bool:
+    """False if another process has the lock."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # some network file systems have no locks
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _as_record(line: bytes) -> dict[str, Any] | None:
+    try:
+        fields: dict[str, Any] = json.loads(line)
+        if fields["status"] == records.ERROR and fields.keys() >= {"job", "line", "error"}:
+            return fields
+        kinds = [type(fields[key]) for key in ("job_digest", "status", "ok")]
+        return fields if kinds == [str, str, bool] and jobs.is_id(fields["job"]) else None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None

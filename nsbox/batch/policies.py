@@ -1,0 +1,88 @@
+"""The policy of a batch, and the tighter one of a job."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from nsbox.batch import jobs
+from nsbox.errors import PolicyError
+from nsbox.plan.paths import within
+from nsbox.plan.shares import WORKSPACE
+from nsbox.policy import layers, model, network_modes
+from nsbox.policy.layers import Effective
+from nsbox.policy.model import SETTINGS, Policy
+from nsbox.policy.values import Tmpfs
+
+_WORKSPACE_SIZE = 256 << 20
+
+
+def for_batch(effective: Effective) -> Effective:
+    """Give each job a workspace of its own: an empty one, or a view whose changes are dropped."""
+    policy = effective.policy
+    files, process = policy.filesystem, policy.process
+    if not policy.level:
+        raise PolicyError("level 0 has no sandbox that could keep the jobs of a batch apart")
+    if policy.network.publish:
+        raise PolicyError("--publish cannot go with a batch: its jobs would vie for the port")
+    if not files.workspace:
+        files = replace(files, tmpfs={WORKSPACE: Tmpfs(_WORKSPACE_SIZE)} | files.tmpfs)
+        process = replace(process, cwd=os.path.join(WORKSPACE, process.cwd or ""))
+    elif "workspace_mode" not in effective.asked:
+        files = replace(files, workspace_mode="discard")
+    elif files.workspace_mode not in ("discard", "ro"):
+        raise PolicyError(
+            f"in the workspace mode {files.workspace_mode}, jobs would change each other's files; "
+            'use --workspace-mode discard or ro, and "collect" what you need'
+        )
+    return effective._replace(policy=replace(policy, filesystem=files, process=process))
+
+
+def workspace_path(policy: Policy) -> str:
+    """As a job sees it."""
+    workspace = policy.filesystem.workspace
+    return os.path.realpath(workspace) if workspace and policy.level < 2 else WORKSPACE
+
+
+def within_reach(policy: Policy, paths: Iterable[str]) -> list[str]:
+    """Those of these real paths that lie in a folder which the jobs are given."""
+    files = policy.filesystem
+    given = files.workspace, *(share.source for share in (*files.read_only, *files.read_write))
+    tops = [os.path.realpath(top) for top in given if top]
+    return [path for path in paths if any(path != top and within(path, top) for top in tops)]
+
+
+def check(policy: Policy, settings: Mapping[str, Any]) -> None:
+    """Refuse what would loosen the batch's policy."""
+    for name, value in settings.items():
+        setting = SETTINGS[name]
+        most = setting.value_in(policy)
+        if name in jobs.LIMITS:
+            looser = most is not None and (value is None or value > most)
+        else:
+            looser = name in jobs.SWITCHES and value not in (most, jobs.SWITCHES[name])
+        if looser:
+            asked, allowed = (str(setting.kind.spell(each)).lower() for each in (value, most))
+            raise PolicyError(
+                f"{name} {asked} would loosen the batch's {allowed}; a job can only tighten it"
+            )
+
+
+def tightened(effective: Effective, settings: Mapping[str, Any]) -> Effective:
+    """`settings` have passed `check`."""
+    merger = layers.Merger()
+    before = {name: setting.value_in(effective.policy) for name, setting in SETTINGS.items()}
+    merger.values = before | dict(settings)
+    merger.values["deny_syscalls"] = (*before["deny_syscalls"], *settings.get("deny_syscalls", ()))
+    if settings.get("network") == "none":
+        merger.values |= {name: SETTINGS[name].default for name in network_modes.KEYWORDS}
+    asked = effective.asked.union(settings)
+    merger.origins = effective.origins | dict.fromkeys(settings, "job")
+    merger.ranks = dict.fromkeys(asked, 0)
+    merger.check()
+    return effective._replace(
+        policy=model.build(merger.values), origins=merger.origins, asked=asked
+    )

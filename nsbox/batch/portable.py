@@ -1,0 +1,43 @@
+"""A batch's policy in the form that another host needs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from nsbox import __version__
+from nsbox.batch import policies
+from nsbox.plan import environment
+from nsbox.policy import files, layers
+from nsbox.policy.files import Layer
+from nsbox.policy.layers import Effective
+from nsbox.policy.model import SETTINGS
+
+
+class Terms(NamedTuple):
+    """Policy files, relative paths and passed variables mean what they do to the caller."""
+
+    version: str
+    sources: list[Layer]
+    approve: tuple[str, ...]
+    cpus: float  # for each job
+
+    def resolve(self) -> Effective:
+        """On a node, whose own configuration and ceilings apply."""
+        return policies.for_batch(layers.combine([*files.configuration(), *self.sources]))
+
+
+def terms(given: Mapping[str, Any], effective: Effective, approve: tuple[str, ...]) -> Terms:
+    """`given` are the flags, which have led to `effective` here."""
+    sources = files.policy(given["policy"]) if "policy" in given else []
+    flags = layers.direct_layer(given, flags=True)
+    for name in flags.values.keys() - {"env", "hidden"}:
+        flags.values[name] = SETTINGS[name].kind.parse(given[name], os.getcwd())
+    if hidden := flags.values.get("hidden"):  # a relative one also names a path in the workspace
+        flags.values["hidden"] = (*hidden, *map(os.path.abspath, filter(os.path.lexists, hidden)))
+    policy = effective.policy
+    # Never the variables of Ray's worker, which hold the cluster's credentials.
+    passed = {"env_mode": "clean", "env": environment.passed(policy) | policy.process.env}
+    sources += [flags, Layer("the caller's environment", values=passed)]
+    return Terms(__version__, sources, approve, policy.resources.cpus or 1.0)

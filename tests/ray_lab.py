@@ -1,0 +1,155 @@
+"""A Ray cluster of two nodes, and a batch that loses one: ray_lab.py FOLDER
+
+It is PID 1 of a namespace, so that nothing outlives it, and its network has no route out. The
+second node has a PID namespace of its own, whose end is as sudden as that of a machine.
+Prints what it saw.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+from batch_support import gated, jsonl, whole_lines
+from network_lab import IP
+from support import NSBOX, PATIENCE, eventually, outside
+
+from nsbox.cgroups import layout
+
+ADDRESSES = {"head": "203.0.113.1", "second": "203.0.113.2"}  # from a range for documentation
+CPUS = {"head": 1, "second": 2}
+PORT = 6379
+RAY = str(Path(sys.executable).with_name("ray"))
+
+
+def isolate():
+    assert os.getpid() == 1 and not outside([IP, "address", "show", "up"])
+    outside([IP, "link", "set", "lo", "up"])
+    for address in ADDRESSES.values():
+        outside([IP, "address", "add", f"{address}/32", "dev", "lo"])
+    assert not outside([IP, "route"]) and not outside([IP, "-6", "route", "show", "default"])
+    # Ray's sockets need a short path, and its files end with this mount namespace.
+    outside(["mount", "-t", "tmpfs", "lab", "/dev/shm"])
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_TMPDIR="/dev/shm")
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
+    os.environ.update(RAY_health_check_initial_delay_ms="0", RAY_health_check_period_ms="300")
+    os.environ.update(RAY_memory_monitor_refresh_ms="0")
+
+
+def start_node(folder, name, before, options):
+    home = folder / name
+    (home / "nsbox").mkdir(parents=True)
+    config = f'[process]\nhostname = "{name}"\n[ceilings]\nmemory = "200m"\n'
+    (home / "nsbox" / "config.toml").write_text(config)
+    env = {"XDG_CONFIG_HOME": str(home), "NSBOX_STATE_DIR": str(home / "state"), "OF_NODE": name}
+    argv = [RAY, "start", "--block", "--disable-usage-stats", f"--num-cpus={CPUS[name]}", *options]
+    argv += [f"--node-ip-address={ADDRESSES[name]}", f"--object-store-memory={80 << 20}"]
+    with open(home / "log", "w") as log:
+        return subprocess.Popen(
+            [*before, *argv], env=os.environ | env, cwd="/", stdout=log, stderr=log
+        )
+
+
+def await_node(folder, name, process):
+    def is_up():
+        assert process.poll() is None, log.read_text()
+        return "Ray runtime started" in log.read_text()
+
+    log = folder / name / "log"
+    eventually(is_up, f"the node {name}")
+
+
+def events(folder, node, event):
+    logs = (folder / node / "state" / "audit").glob("*.jsonl")
+    return [r["details"] for log in logs for r in whole_lines(log) if r["event"] == event]
+
+
+def remove_cgroups(namespace):
+    """Those of the supervisors in that PID namespace, which have had no time to."""
+    for home in layout.discover().homes:
+        for top in Path(home.path).glob(f"nsbox-{os.fstat(namespace).st_ino}-*"):
+            for path, _, _ in os.walk(top, topdown=False):
+                eventually(lambda path=path: not Path(path, "cgroup.procs").read_text())
+                os.rmdir(path)
+
+
+def run_batch(folder, second):
+    def feed(*jobs):
+        batch.stdin.write(jsonl(*jobs))
+        batch.stdin.flush()
+
+    def await_running(before):
+        def every_cpu_is_busy():
+            assert batch.poll() is None, batch.stderr.read()
+            return all(entered()[node] == before.get(node, 0) + CPUS[node] for node in CPUS)
+
+        eventually(every_cpu_is_busy, "a job on each CPU")
+
+    def entered():
+        return {node: len(events(folder, node, "SANDBOX_ENTERED")) for node in CPUS}
+
+    results, gates = folder / "results.jsonl", folder / "gates"
+    gates.mkdir()
+    argv = [*NSBOX, "batch", "-", "--ray", f"{ADDRESSES['head']}:{PORT}", "--ro", "gates:/gates"]
+    with open(results, "w") as stdout:
+        batch = subprocess.Popen(
+            [*argv, "--pass-env", "OF_*"],
+            stdin=subprocess.PIPE,
+            stdout=stdout,
+            stderr=subprocess.PIPE,
+            text=True,
+            cwd=folder,
+            env=os.environ | {"OF_CALLER": "passed"},
+        )
+    feed(*({"id": f"both-{n}", "command": gated("first", "hostname")} for n in range(3)))
+    await_running({})
+    (gates / "first").touch()
+    dial = f"import socket; socket.create_connection(({ADDRESSES['head']!r}, {PORT}), 60)"
+    outside([sys.executable, "-c", dial])
+    feed(
+        {"id": "files", "command": "rev <a >b", "files": {"a": "abc\n"}, "collect": ["b"]},
+        {"id": "env", "command": "env | grep -E '^(OF|RAY)_'"},
+        {"id": "ceiling", "command": "true", "memory": "300m"},
+        {"id": "port", "command": ["python3", "-c", dial]},
+    )
+    eventually(lambda: len(whole_lines(results)) == 7, "the first results")
+
+    before = entered()
+    feed(*({"id": f"lost-{n}", "command": gated("second", "hostname")} for n in range(10)), "bad")
+    await_running(before)
+    seen = {"written_while_full": len(whole_lines(results)) - 7}
+    psutil.Process(second.pid).children()[0].kill()
+    second.wait(PATIENCE)
+    (gates / "second").touch()
+    seen["stderr"] = batch.communicate(timeout=PATIENCE)[1]
+    created = {node: events(folder, node, "SANDBOX_CREATED") for node in CPUS}
+    seen["supervisors"] = {node: len({e["supervisor"] for e in created[node]}) for node in CPUS}
+    return {**seen, "status": batch.returncode}
+
+
+def main(folder):
+    isolate()
+    head = start_node(folder, "head", [], ["--head", f"--port={PORT}", "--include-dashboard=false"])
+    await_node(folder, "head", head)
+    apart = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    ports = ["--min-worker-port=20000", "--max-worker-port=20999"]
+    second = start_node(folder, "second", apart, [f"--address={ADDRESSES['head']}:{PORT}", *ports])
+    namespaces = [os.open("/proc/self/ns/pid", os.O_RDONLY)]
+    try:
+        await_node(folder, "second", second)
+        namespaces.append(os.open(f"/proc/{second.pid}/ns/pid_for_children", os.O_RDONLY))
+        print(json.dumps(run_batch(folder, second)))
+    finally:
+        for process in psutil.Process().children(recursive=True):  # all started from here
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        for namespace in namespaces:
+            remove_cgroups(namespace)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
