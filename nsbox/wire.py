@@ -3,7 +3,7 @@
 Paths and arguments for the sandbox are bytes, so that no process depends on another's locale.
 """
 
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
 # One step in building the root: (kind, path in the sandbox, *arguments).
 #   ("file", path, content)             ("link", path, target)
@@ -75,6 +75,7 @@ class Response(TypedDict):
     refusals: bytes  # a marshalled Refusals, which most runs never need
     max_violations: int | None
     rules: list[tuple[str, str | None, str | None, int | None]]  # action, type, severity, threshold
+    learning: NotRequired[bytes]  # only from `nsbox learn`: see supervisor.recorder
 
 
 class AuditLog(TypedDict):

@@ -10,6 +10,7 @@ import struct
 from nsbox.linux.calls import syscall, words
 
 _SET_MODE_FILTER, _NEW_LISTENER = 1, 8
+_CONTINUE = 1
 _RECEIVE, _SEND, _ID_VALID = 0xC0502100, 0xC0182101, 0x40082102
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
 _RESPONSE = struct.Struct("QqiI")
@@ -67,7 +68,16 @@ def still_waiting(listener: int, call: int) -> bool:
 
 
 def refuse(listener: int, call: int, code: int) -> None:
+    _respond(listener, call, -code, 0)
+
+
+def let_through(listener: int, call: int) -> None:
+    """Safe only if the registers decided it, as the process can still change its memory."""
+    _respond(listener, call, 0, _CONTINUE)
+
+
+def _respond(listener: int, call: int, error: int, flags: int) -> None:
     try:
-        fcntl.ioctl(listener, _SEND, _RESPONSE.pack(call, 0, -code, 0))
+        fcntl.ioctl(listener, _SEND, _RESPONSE.pack(call, 0, error, flags))
     except FileNotFoundError:
         pass

@@ -16,11 +16,7 @@ def refusal_of(refusals: Refusals, number: int, arguments: list[int]) -> tuple[s
     """The call's name and the rule that sent it here, from the values in its registers alone."""
     rules, unlisted_errno, names = refusals
     name = names.get(number, "unknown")
-    matching = [
-        rule
-        for rule in rules.get(number, ())
-        if all(_holds(arguments[at], op, value, mask) for at, op, value, mask in rule[0])
-    ]
+    matching = [rule for rule in rules.get(number, ()) if matches(rule[0], arguments)]
     if matching:  # the gravest, since a policy may deny what is blocked anyway
         return name, max(matching, key=lambda rule: _SEVERITIES.index(rule[3].lower()))
     why, hint = "It is not on the whitelist", f"--allow-syscall {name} allows it"
@@ -30,6 +26,10 @@ def refusal_of(refusals: Refusals, number: int, arguments: list[int]) -> tuple[s
             "programs fall back to older calls",
         )
     return name, ([], unlisted_errno, "SYSCALL", "LOW", why, hint)
+
+
+def matches(conditions: list[tuple[int, str, int, int]], arguments: list[int]) -> bool:
+    return all(_holds(arguments[at], op, value, mask) for at, op, value, mask in conditions)
 
 
 def _holds(argument: int, op: str, value: int, mask: int) -> bool:

@@ -1,4 +1,7 @@
-"""Answering the calls that a sandbox's filter passes to the supervisor. None is ever allowed."""
+"""Answering the calls that a sandbox's filter passes to the supervisor.
+
+None is ever allowed, unless `nsbox learn` has sent along the calls that the policy allows anyway.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ from nsbox.supervisor.loop import Scope
 from nsbox.supervisor.witness import Witness
 
 if TYPE_CHECKING:
+    from nsbox.supervisor.recorder import Recorder
     from nsbox.wire import Refusals, Response
 
 # A flood is counted but not listed. Each severity has its own room, so noise hides nothing graver.
@@ -58,6 +62,12 @@ class Violations:
         refusals: Refusals = marshal.loads(self._rules["refusals"])
         return refusals
 
+    @cached_property
+    def _recorder(self) -> Recorder:
+        from nsbox.supervisor.recorder import Recorder
+
+        return Recorder(self._rules["learning"], self._refusals, self._witness._tell)
+
     def record(self, event: str, **details: Any) -> None:
         self._witness.record(event, **details)
 
@@ -86,6 +96,10 @@ class Violations:
         if (waiting := seccomp.receive(listener)) is None:
             return
         call, pid, number, values = waiting
+        if "learning" in self._rules and self._recorder.allows(number, values):
+            self._recorder.note(pid, number, values)
+            seccomp.let_through(listener, call)
+            return
         name, (_, code, kind, severity, why, hint) = response.refusal_of(
             self._refusals, number, values
         )

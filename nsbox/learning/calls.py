@@ -1,0 +1,54 @@
+"""The filter of a run that is recorded."""
+
+from __future__ import annotations
+
+import marshal
+import struct
+
+from nsbox.policy.model import Policy
+from nsbox.seccomp import chain, compiler, names
+from nsbox.seccomp.rules import Filter, Rule
+
+# In every learned policy: whether a program makes these depends on timing, signals, the growth of
+# its heap or the clock source, or else no program does without them.
+BASELINE = (
+    *("read", "write", "close", "exit", "exit_group"),
+    *("brk", "mmap", "munmap", "mremap", "mprotect", "madvise"),
+    *("futex", "sched_yield", "poll", "ppoll", "nanosleep", "clock_nanosleep"),
+    *("rt_sigreturn", "rt_sigprocmask", "rt_sigsuspend", "restart_syscall"),
+    *("getpid", "gettid", "tgkill"),
+    *("clock_gettime", "clock_getres", "gettimeofday", "time", "getcpu", "getrandom"),
+)
+_INSTRUCTION = struct.Struct("HBBI")
+_RETURN_ALLOW = 0x06, 0, 0, 0x7FFF_0000
+_JUMP = 0x05
+
+Conditions = list[tuple[int, str, int, int]]
+
+
+def allowed(policy: Policy) -> dict[int, list[Conditions]]:
+    """For each call on the policy's whitelist, the conditions of the rules that put it there."""
+    found: dict[int, list[Conditions]] = {}
+    for rule in chain.for_policy(policy)[-1].rules:
+        for name in rule.names if rule.action == "allow" else ():
+            number = int(name) if name.isdigit() else names.number_of(name)
+            if number is not None and number >= 0:
+                when = [(each.arg, str(each.op), each.value, each.mask) for each in rule.when]
+                found.setdefault(number, []).append(when)
+    return found
+
+
+def for_supervisor(policy: Policy) -> bytes:
+    return marshal.dumps(allowed(policy))
+
+
+def recording(program: bytes) -> bytes:
+    """The same filter, but what it would allow goes to the supervisor, apart from the baseline."""
+    # The recorder looks at a process as it exits, so that one call of the baseline goes there too.
+    quiet = tuple(name for name in BASELINE if name != "exit_group")
+    code = list(_INSTRUCTION.iter_unpack(program))
+    for index, instruction in enumerate(code):
+        if instruction == _RETURN_ALLOW:
+            code[index] = _JUMP, 0, 0, len(code) - index - 1
+    last = compiler.compile_chain((Filter("ENOSYS", (Rule(quiet, "allow"),)),))
+    return b"".join(_INSTRUCTION.pack(*instruction) for instruction in code) + last
