@@ -26,8 +26,6 @@ class Lesson(Blueprint):
         own = Layer("nsbox learn", values={"timeout": None}, is_policy=True)
         own.values |= {"network": network} if network else {}
         effective = layers.combine([own, *sources], on_terminal)
-        if effective.policy.level == 0:
-            raise PolicyError("level 0 has no filter to learn with")
         if effective.policy.network.mode == "host":
             raise PolicyError("the host's network has no gateway to learn hosts with; use bridge")
         self.uses, self.on_terminal = Uses(), on_terminal
@@ -63,6 +61,8 @@ def arrange(
     if given.get("policy") is not None:
         sources += files.policy(given["policy"])
     sources.append(layers.direct_layer(given, flags=True))
+    if [each.values["level"] for each in sources if "level" in each.values][-1:] == [0]:
+        raise PolicyError("level 0 has no filter to learn with")
     if any("network" in each.values or each.values.get("allow_hosts") for each in sources):
         return Lesson(sources, None, approve, on_terminal)
     if ask or "network" in approve:

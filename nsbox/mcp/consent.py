@@ -1,0 +1,69 @@
+"""Which of the hosts that the gateway has refused are put to the person, and in what words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from nsbox.mcp.box import Box
+from nsbox.network import hosts
+from nsbox.network.layout import DEFAULT_PORTS
+from nsbox.result import Violation
+
+MOST_QUESTIONS = 5  # for one call
+
+
+def entry_for(violation: Violation, box: Box) -> str | None:
+    """The allowlist entry that would have avoided it, if one could.
+
+    The sandbox chose the name. Parsed, it is a single host in ASCII, which can pose as no other.
+    """
+    details = violation.details
+    if violation.type != "NETWORK" or details.get("reason") not in ("host", "port"):
+        return None
+    port = details["port"]
+    usual = port in (box.policy.network.allow_ports or DEFAULT_PORTS)
+    try:
+        entry = hosts.join(hosts.host(details["host"] or ""), None if usual else port)
+        return str(hosts.allowable(entry))
+    except ValueError:
+        return None
+
+
+class Consent:
+    def __init__(self, box: Box, may_ask: bool) -> None:
+        self._box, self._may_ask = box, may_ask
+        self._declined: set[str] = set()
+
+    def wanted(self, violations: Iterable[Violation]) -> list[str]:
+        return list(dict.fromkeys(filter(None, (entry_for(v, self._box) for v in violations))))
+
+    def question(self, entry: str) -> str:
+        where = entry
+        if hosts.split(entry)[1] is None:
+            ports = self._box.policy.network.allow_ports or DEFAULT_PORTS
+            where += f" (port {' or '.join(map(str, ports))})"
+        return (
+            f"Allow the agent's sandbox to connect to {where} for the rest of this session? "
+            "It could then send that host anything that it can read."
+        )
+
+    def settled(self, entry: str, client_can_ask: bool) -> str | None:
+        """Why nobody is asked, or None if the person is to be."""
+        advice = f"Go on without it, or ask the user to restart nsbox with --allow-host {entry}."
+        if not self._may_ask:
+            return f"{entry} is denied: the operator has fixed the allowed hosts. {advice}"
+        if not client_can_ask:
+            return f"{entry} is denied, as this client cannot ask the user. {advice}"
+        if entry in self._declined:
+            return f"The user has declined {entry}. Do not try it again; go on without it."
+        return None
+
+    async def answer(self, entry: str, action: str) -> str | None:
+        """Takes the person's action. Returns why the host stays denied, if it does."""
+        if action == "accept":
+            await self._box.allow(entry)
+            return None
+        if action == "decline":
+            self._declined.add(entry)
+            return self.settled(entry, True)
+        return f"{entry} is denied, as the user gave no answer."

@@ -1,0 +1,140 @@
+"""The protocol's side: listing the tools, answering a call, and putting questions to the person."""
+
+from __future__ import annotations
+
+import inspect
+import secrets
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import msgspec
+from mcp import types
+from mcp.server.context import ServerRequestContext
+from mcp.server.lowlevel import Server
+from mcp.server.stdio import stdio_server
+from mcp.shared.exceptions import MCPError
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+
+from nsbox import __version__, text
+from nsbox.errors import Error
+from nsbox.mcp import wording
+from nsbox.mcp.arguments import TOOLS, Arguments
+from nsbox.mcp.box import Box
+from nsbox.mcp.consent import MOST_QUESTIONS, Consent
+from nsbox.mcp.tools import Reply, Tools
+
+# A call yields a question and is sent the person's action, any number of times. Last comes a reply.
+Call = AsyncGenerator[str | Reply, str | None]
+Context = ServerRequestContext[Any]
+
+_NO_FIELDS: dict[str, Any] = {"type": "object", "properties": {}}
+_MOST_WAITING = 100
+_LONGEST_REPLY = wording.ROOM + 10_000
+
+
+class Service:
+    def __init__(self, box: Box, tools: Tools, may_ask: bool) -> None:
+        self._box, self._tools, self._consent = box, tools, Consent(box, may_ask)
+        self._waiting: dict[str, Call] = {}  # for the client to come back with an answer
+        self._server: Server[Any] = Server(
+            "nsbox",
+            version=__version__,
+            instructions=wording.instructions(box, may_ask),
+            on_list_tools=self._on_list,
+            on_call_tool=self._on_call,
+        )
+
+    async def serve(self) -> None:
+        """Until stdin ends. Meanwhile the SDK leads any other write to stdout to stderr."""
+        async with stdio_server() as (reading, writing):
+            await self._server.run(reading, writing, self._server.create_initialization_options())
+
+    async def _on_list(self, context: Context, params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[self._describe(*each) for each in TOOLS.items()])
+
+    def _describe(self, name: str, kind: type[Arguments]) -> types.Tool:
+        schema = msgspec.json.schema(kind)["$defs"][kind.__name__]
+        del schema["title"], schema["description"]
+        description = " ".join((inspect.getdoc(kind) or "").split())
+        if name in ("bash", "write_file", "commit"):  # not every client shows the instructions
+            description += f" {wording.when_changes_land(self._box)}"
+        hints = types.ToolAnnotations(
+            read_only_hint=kind.changes_nothing, open_world_hint=name in ("bash", "web_fetch")
+        )
+        return types.Tool(
+            name=name, description=description, input_schema=schema, annotations=hints
+        )
+
+    async def _on_call(
+        self, context: Context, params: types.CallToolRequestParams
+    ) -> types.CallToolResult | types.InputRequiredResult:
+        action = None
+        if params.request_state is None:
+            call = self._call(params.name, params.arguments or {}, _can_ask(context))
+        elif params.request_state in self._waiting:
+            call = self._waiting.pop(params.request_state)
+            action = getattr((params.input_responses or {}).get("host"), "action", "cancel")
+        else:
+            raise MCPError(types.INVALID_PARAMS, "no question with this requestState is open")
+        while isinstance(step := await call.asend(action), str):
+            if context.protocol_version in MODERN_PROTOCOL_VERSIONS:
+                return self._suspend(call, step)
+            try:
+                answer = await context.session.elicit_form(step, _NO_FIELDS, context.request_id)
+                action = answer.action
+            except (MCPError, ValueError):  # it could not ask after all, or answered nonsense
+                action = "cancel"
+        await call.aclose()
+        content = types.TextContent(type="text", text=wording.clip(step.text, _LONGEST_REPLY))
+        return types.CallToolResult(content=[content], is_error=step.failed)
+
+    def _suspend(self, call: Call, question: str) -> types.InputRequiredResult:
+        """From 2026 on a server sends no requests. The client repeats the call with the answer."""
+        if len(self._waiting) >= _MOST_WAITING:
+            del self._waiting[next(iter(self._waiting))]
+        self._waiting[state := secrets.token_hex()] = call
+        form = types.ElicitRequestFormParams(message=question, requested_schema=_NO_FIELDS)
+        requests: types.InputRequests = {"host": types.ElicitRequest(params=form)}
+        return types.InputRequiredResult(input_requests=requests, request_state=state)
+
+    async def _call(self, name: str, raw: dict[str, Any], can_ask: bool) -> Call:
+        if name not in TOOLS:
+            known = ", ".join(TOOLS)
+            raise MCPError(types.INVALID_PARAMS, f"unknown tool {name[:80]!r}; there are {known}")
+        try:
+            given = msgspec.convert(raw, TOOLS[name])
+        except msgspec.ValidationError as error:
+            fields = ", ".join(TOOLS[name].__struct_fields__)
+            yield Reply(f"{text.printable(str(error))}. {name} takes: {fields}.", True)
+            return
+        consent, questions = self._consent, MOST_QUESTIONS
+        while True:
+            reply, notes, granted = await self._tools.perform(name, given), [], []
+            for entry in (wanted := consent.wanted(reply.violations))[:MOST_QUESTIONS]:
+                denial = consent.settled(entry, can_ask)
+                if not denial and not questions:
+                    denial = f"{entry} was refused. Another call can ask the user for it."
+                elif not denial:
+                    questions -= 1
+                    try:
+                        if entry not in self._box.allowed_hosts:  # by a parallel call
+                            action = yield consent.question(entry)
+                            denial = await consent.answer(entry, action or "cancel")
+                    except Error as error:
+                        denial = str(error)
+                notes += [denial] if denial else []
+                granted += [] if denial else [entry]
+            if name != "web_fetch" or not granted:  # only a GET is safe to repeat unasked
+                break
+        if granted:
+            notes.append(f"The user has now allowed {', '.join(granted)}. Run the command again.")
+        if more := len(wanted[MOST_QUESTIONS:]):
+            notes.append(f"{more} more hosts were refused.")
+        yield Reply("\n".join([reply.text, *map(wording.note, notes)]), reply.failed)
+
+
+def _can_ask(context: Context) -> bool:
+    """A capability that names no mode is from before there were two, and means forms."""
+    declared = context.session.client_capabilities
+    modes = declared.elicitation if declared else None
+    return modes is not None and (modes.form is not None or modes.url is None)

@@ -1,0 +1,211 @@
+"""What each tool does. All of it happens in the sandbox."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple
+
+from nsbox import api, text
+from nsbox.errors import Error, PolicyError, SandboxError
+from nsbox.mcp import arguments as args
+from nsbox.mcp import fetching, pages, wording
+from nsbox.mcp.box import Box
+from nsbox.plan.shares import STAGED
+from nsbox.result import Result, Violation
+
+_SHELLS = ("bash", "-c", "--"), ("/bin/sh", "-c", "--")
+_LARGEST_FILE = 16 << 20
+_FETCH_TIMEOUT = 60.0
+_FILE_ADVICE: dict[int | None, str] = {
+    errno.EFBIG: "It is too large for this tool or for a limit; try bash.",
+    errno.EISDIR: "List it with bash.",
+    errno.EROFS: "You can write to /tmp, the home folder and a writable workspace.",
+}
+
+
+class Reply(NamedTuple):
+    text: str
+    failed: bool = False
+    violations: Sequence[Violation] = ()
+
+
+class Tools:
+    def __init__(self, box: Box) -> None:
+        self._box = box
+        # Two edits of a file must not interleave, nor an edit with a rollback or the end.
+        self.turn = asyncio.Lock()
+
+    async def perform(self, name: str, given: args.Arguments) -> Reply:
+        """Cancelling it kills a command. Any other tool finishes, so no file is half written."""
+        method: Callable[[Any], Awaitable[Reply]] = getattr(self, f"_{name}")
+        is_command = isinstance(given, args.Bash | args.WebFetch)
+
+        async def work() -> Reply:
+            if is_command:
+                return await self._explained(method(given))
+            async with self.turn:
+                return await self._explained(method(given))
+
+        # A task of its own is cancelled once, where the SDK would cancel its clean-up too.
+        task = asyncio.create_task(work())
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            if is_command:
+                task.cancel()
+            raise
+
+    async def _explained(self, work: Awaitable[Reply]) -> Reply:
+        try:
+            reply = await work
+        except OSError as error:
+            said = text.printable(f"{error.filename}: {error.strerror}.")
+            reply = Reply(f"{said} {_FILE_ADVICE.get(error.errno, '')}".rstrip(), True)
+        except Error as error:
+            reply = Reply(str(error).replace("with kill=True", "by setting `kill`"), True)
+        if not self._box.ended:
+            return reply
+        try:
+            await self._box.check()
+        except SandboxError as error:
+            before = [] if reply.text == str(error) else [reply.text]
+        advice = "No tool works any more. Stop and tell the user, who has to restart nsbox."
+        return Reply("\n".join([*before, wording.note(wording.ending(self._box)), advice]), True)
+
+    async def _run_with_any(
+        self, programs: Sequence[Sequence[str]], last: str, **settings: Any
+    ) -> Result[bytes] | None:
+        """With the first of these that the sandbox can execute."""
+        for words in programs:
+            result = await self._box.run([*words, last], **settings)
+            cannot_start = result.status == "exited" and result.reason
+            if not cannot_start or "too long" in (result.reason or ""):
+                return result
+        return None
+
+    async def _bash(self, given: args.Bash) -> Reply:
+        most = self._box.policy.resources.timeout
+        if given.timeout and most and given.timeout > most:
+            raise PolicyError(
+                f"timeout: the operator allows at most {text.seconds(most)}. Start longer work in "
+                "the background, and look at its log later."
+            )
+        own = {"timeout": given.timeout} if given.timeout else {}
+        if not (result := await self._run_with_any(_SHELLS, given.command, **own)):
+            return Reply("The sandbox has no bash or /bin/sh that it may execute.", True)
+        return Reply(wording.command(api.as_text(result)), not result.ok, result.violations)
+
+    async def _read_file(self, given: args.ReadFile) -> Reply:
+        data = await self._box.read_file(given.path, limit=_LARGEST_FILE)
+        if b"\0" in data:
+            return Reply(f"This is a binary file of {len(data)} bytes; inspect it with bash.", True)
+        *whole, rest = data.decode(errors="replace").split("\n")
+        total, first = len(whole) + bool(rest), given.start_line - 1
+        if first >= total:
+            return Reply(f"[The file has {total} lines.]" if total else "[The file is empty.]")
+        shown = "\n".join([*whole, rest][first : first + given.max_lines + 1])
+        if shown.count("\n") == given.max_lines:
+            shown = shown[: shown.rindex("\n") + 1]
+        if len(shown) > wording.ROOM and not (end := shown.rfind("\n", 0, wording.ROOM) + 1):
+            cut = f"[Line {first + 1} of {total} is cut short; bash can show the rest of it.]"
+            return Reply(f"{shown[: wording.ROOM]}\n{cut}")
+        if len(shown) > wording.ROOM:
+            shown = shown[:end]
+        if (last := first + shown.count("\n") + (not shown.endswith("\n"))) < total:
+            shown += f"[Lines {first + 1} to {last} of {total}; go on with start_line={last + 1}]"
+        return Reply(shown)
+
+    async def _write_file(self, given: args.WriteFile) -> Reply:
+        await self._box.write_file(given.path, data := given.content.encode())
+        return Reply(f"Wrote {len(data)} bytes to {text.printable(given.path)}.")
+
+    async def _edit_file(self, given: args.EditFile) -> Reply:
+        # As bytes, so that the rest of a file that is not UTF-8 stays as it is.
+        data = await self._box.read_file(given.path, limit=_LARGEST_FILE)
+        old, new = given.old_text.encode(), given.new_text.encode()
+        if data.count(b"\r\n") == data.count(b"\n") > 0 and b"\r" not in old + new:
+            old, new = old.replace(b"\n", b"\r\n"), new.replace(b"\n", b"\r\n")
+        if not (count := data.count(old)):
+            return Reply("old_text is not in the file. Read it, and copy the text exactly.", True)
+        if count > 1 and not given.replace_all:
+            advice = "Include more of the text around it, or set replace_all."
+            return Reply(f"old_text occurs {count} times, so nothing was changed. {advice}", True)
+        if len(data) + count * (len(new) - len(old)) > _LARGEST_FILE:
+            raise OSError(errno.EFBIG, "File too large", given.path)
+        try:
+            await self._box.write_file(given.path, data.replace(old, new))
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EFBIG, errno.EIO):  # so it was cut off
+                await self._box.write_file(given.path, data)
+            raise
+        return Reply(f"Replaced {count} in {text.printable(given.path)}.")
+
+    async def _web_fetch(self, given: args.WebFetch) -> Reply:
+        url, policy = fetching.checked(given.url), self._box.policy
+        timeout = min(_FETCH_TIMEOUT, policy.resources.timeout or _FETCH_TIMEOUT)
+        # From /, so that it neither holds the workspace nor loads anything from there.
+        result = await self._run_with_any(fetching.CLIENTS, url, timeout=timeout, cwd="/")
+        if result is None:
+            names = ", ".join(words[0] for words in fetching.CLIENTS)
+            return Reply(f"web_fetch needs one of these in the sandbox: {names}.", True)
+        stderr = result.stderr.decode(errors="replace")
+        head, notes = fetching.head_of(stderr), list(wording.remarks(result))
+        failed = not result.ok or head.status is None or head.status >= 400
+        if failed and any(each.type == "NETWORK" for each in result.violations):
+            return Reply("\n".join(["The gateway refused it.", *notes]), True, result.violations)
+        if head.status is None or not (result.ok or result.stdout or head.status >= 400):
+            if policy.network.mode == "none":
+                return Reply("The operator has given the sandbox no network.", True)
+            said = wording.note(fetching.complaint(stderr) or "no answer")
+            return Reply("\n".join([f"It could not be fetched: {said}", *notes]), True)
+        body = fetching.as_text(result.stdout, head.type)
+        if body is None:
+            body = f"[{len(result.stdout)} bytes that are not text; download them with bash]"
+        elif "html" in head.type and not given.raw:
+            body = await asyncio.to_thread(pages.text_of, body)
+        if not result.ok and head.status < 400:
+            notes.append("[The download broke off, so this is only a part.]")
+        status = wording.note(f"HTTP {head.status} {head.type}".strip())
+        return Reply("\n".join([status, wording.page(body, given.offset), *notes]), failed)
+
+    def _need_stage(self) -> None:
+        if not (self._box.has_workspace and self._box.workspace_mode in STAGED):
+            raise PolicyError(
+                f"This tool has nothing to do. {wording.when_changes_land(self._box)}"
+            )
+
+    async def _diff(self, given: args.Diff) -> Reply:
+        self._need_stage()
+        if given.names_only:
+            shown = wording.changes(await self._box.diff())
+        else:
+            shown = await self._box.diff(text=True)
+        return Reply(wording.page(shown, given.offset) or "No changes since the last commit.")
+
+    async def _checkpoint(self, given: args.Checkpoint) -> Reply:
+        self._need_stage()
+        return Reply(f"Saved checkpoint {await self._box.checkpoint(kill=given.kill)}.")
+
+    async def _rollback(self, given: args.Rollback) -> Reply:
+        self._need_stage()
+        try:
+            await self._box.rollback(given.checkpoint, kill=given.kill)
+        except PolicyError as error:
+            raise PolicyError(str(error).replace("mark:", "checkpoint:", 1)) from None
+        to = "the last commit" if given.checkpoint is None else f"checkpoint {given.checkpoint}"
+        return Reply(f"The workspace is back at {to}.")
+
+    async def _commit(self, given: args.Commit) -> Reply:
+        if self._box.has_workspace and self._box.workspace_mode == "direct":
+            return Reply(f"Nothing to do. {wording.when_changes_land(self._box)}")
+        self._need_stage()
+        commit = await self._box.commit(kill=given.kill)
+        applied = [each for each in commit.changes if each.applied]
+        lines = [f"Applied {len(applied)} of {len(commit.changes)} changes to the real folder."]
+        lines += [wording.clip(wording.changes(applied), wording.ROOM // 2)]
+        lines += map(wording.note, filter(None, [commit.apply_error, *commit.warnings[:10]]))
+        if len(applied) < len(commit.changes):
+            lines.append("The others are kept outside the sandbox. Tell the user, who decides.")
+        return Reply("\n".join(filter(None, lines)), bool(commit.apply_error))
