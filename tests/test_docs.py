@@ -4,6 +4,7 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
 from support import outside
 
 CHECKOUT = Path(__file__).parent.parent
@@ -14,9 +15,11 @@ def test_the_settings_page_is_current():
     assert (CHECKOUT / "docs" / "settings.md").read_text().strip() == written
 
 
-def test_the_readmes_python_example(tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.DOTALL)
-    promised = re.findall(r"^print.*  # (.*)", code, re.MULTILINE)
+@pytest.mark.parametrize("page", ["README.md", "docs/sandboxes.md"])
+def test_the_python_examples(tmp_path, page):
+    code = "".join(re.findall(r"```python\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL))
+    promised = re.findall(r"^ *print.*  # (.*)", code, re.MULTILINE)
+    assert promised
     assert outside([sys.executable, "-c", code], cwd=tmp_path).splitlines() == promised
 
 
