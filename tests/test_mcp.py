@@ -80,6 +80,8 @@ def test_a_limit_is_explained_and_the_sandbox_goes_on(agent):
     said = agent.fails("bash", command="sleep 200", timeout=0.1)
     assert "ran out of time" in said and "in the background" in said
     assert "Only the user can change" in said
+    said = agent.fails("bash", command="dd if=/dev/zero of=/dev/null bs=600M count=50")
+    assert "ran out of memory (limit 512m)" in said and "Use less memory" in said
     assert agent.ok("bash", command="echo alive").startswith("alive")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from typing import Any
 
@@ -36,11 +37,14 @@ def command(ask: bool, tool: str | None, approve: tuple[str, ...], **flags: Any)
     from nsbox.mcp.tools import Tools
 
     effective = boxes.resolve(options.given(flags), ask)
+    gc.disable()  # collecting would add a quarter to the SDK's import
     try:
         from nsbox.mcp.server import Service
     except ImportError as error:
         remedy = 'in a clone of nsbox, run: pip install ".[mcp]"'
         raise SetupError(f"this needs version 2 of the MCP SDK ({error}); {remedy}") from None
+    gc.freeze()
+    gc.enable()
     box = boxes.Box(effective, tool, approve)
     for warning in box.warnings:
         say(warning)

@@ -14,7 +14,8 @@ from nsbox.seccomp.rules import Filter, Rule
 BASELINE = (
     *("read", "write", "close", "exit", "exit_group"),
     *("brk", "mmap", "munmap", "mremap", "mprotect", "madvise"),
-    *("futex", "sched_yield", "poll", "ppoll", "nanosleep", "clock_nanosleep"),
+    *("futex", "sched_yield", "nanosleep", "clock_nanosleep"),
+    *("poll", "ppoll", "select", "pselect6", "epoll_wait", "epoll_pwait"),
     *("rt_sigreturn", "rt_sigprocmask", "rt_sigsuspend", "restart_syscall"),
     *("getpid", "gettid", "tgkill"),
     *("clock_gettime", "clock_getres", "gettimeofday", "time", "getcpu", "getrandom"),

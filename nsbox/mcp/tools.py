@@ -157,7 +157,7 @@ class Tools:
             return Reply("\n".join(["The gateway refused it.", *notes]), True, result.violations)
         if head.status is None or not (result.ok or result.stdout or head.status >= 400):
             if policy.network.mode == "none":
-                return Reply("The operator has given the sandbox no network.", True)
+                notes.append("The operator has given the sandbox no network but its loopback.")
             said = wording.note(fetching.complaint(stderr) or "no answer")
             return Reply("\n".join([f"It could not be fetched: {said}", *notes]), True)
         body = fetching.as_text(result.stdout, head.type)

@@ -66,7 +66,7 @@ class Violations:
     def _recorder(self) -> Recorder:
         from nsbox.supervisor.recorder import Recorder
 
-        return Recorder(self._rules["learning"], self._refusals, self._witness._tell)
+        return Recorder(self._rules["learning"], self._refusals, self._witness.tell)
 
     def record(self, event: str, **details: Any) -> None:
         self._witness.record(event, **details)
