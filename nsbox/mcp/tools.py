@@ -21,6 +21,7 @@ _FETCH_TIMEOUT = 60.0
 _FILE_ADVICE: dict[int | None, str] = {
     errno.EFBIG: "It is too large for this tool or for a limit; try bash.",
     errno.EISDIR: "List it with bash.",
+    errno.ENOSPC: "Delete files that are not needed, and write it again.",
     errno.EROFS: "You can write to /tmp, the home folder and a writable workspace.",
 }
 
