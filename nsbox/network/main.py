@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import importlib
 import os
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from types import ModuleType
 
 from nsbox.channel import Channel
 from nsbox.linux import landlock, process
@@ -27,11 +29,22 @@ _LATE_IMPORTS = (
 
 def main(fd: int) -> None:
     supervisor = Channel(fd)
-    libraries.load(supervisor.receive()[0])
-    for name in _LATE_IMPORTS:
-        importlib.import_module(name)
+    _import_all(supervisor.receive()[0])
     _confine()
     asyncio.run(_serve(supervisor))
+
+
+def _import_all(folders: dict[str, str]) -> None:
+    """The first sandbox waits for this."""
+    gc.disable()
+    # dnspython imports this, which is slow, only to look for optional packages. None is in reach,
+    # and it takes any error for "not installed".
+    sys.modules.setdefault("importlib.metadata", ModuleType("importlib.metadata"))
+    libraries.load(folders)
+    for name in _LATE_IMPORTS:
+        importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
 
 
 def _confine() -> None:
