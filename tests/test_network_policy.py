@@ -15,6 +15,7 @@ from support import audit, cli, refusal, report
 import nsbox
 from nsbox.network.provision import Provision
 from nsbox.policy import describe, layers
+from nsbox.policy.files import Layer
 from nsbox.supervisor.gateway import Gateways, Link
 from nsbox.supervisor.loop import Loop, Scope
 
@@ -95,6 +96,7 @@ def test_what_is_shown_can_be_loaded_and_has_no_password():
         {"dns_servers": ["203.0.113.53"]},
         {"upstream_proxy": "p.test:1"},
         {"max_dns_queries": 5000},
+        {"max_connections": 5000},
         {"forward": [5432]},
         {"publish": [5432]},
     ],
@@ -113,6 +115,15 @@ def test_whatever_a_policy_adds_needs_an_approval(asked, config):
 def test_a_policy_that_only_narrows_needs_none():
     narrow = {"network": {"mode": "proxy", "deny_hosts": ["b.test"], "max_dns_queries": 1}}
     assert layers.resolve({"policy": narrow, "allow_hosts": "a.test"}).unapproved == ()
+
+
+@pytest.mark.parametrize("asked", [{"network": "proxy"}, {"allow_hosts": ("a.test",)}])
+def test_a_policy_cannot_revive_an_allowlist_that_was_switched_off(asked):
+    listed = Layer("system", values={"allow_hosts": ("a.test",)})
+    off = Layer("user", values={"network": "none"})
+    policy = Layer("policy", values=asked, is_policy=True)
+    assert layers.combine([listed, off, policy]).unapproved == ("--allow-host a.test",)
+    assert layers.combine([off, listed, policy]).unapproved == ()
 
 
 def test_a_policy_cannot_go_round_the_configured_proxy_unasked(config):

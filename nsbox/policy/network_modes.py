@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 KEYWORDS = frozenset(each.keyword for each in SETTINGS.values() if each.section == "network")
 _DENIALS = "deny_hosts", "deny_ports", "deny_ranges"
 _PORTS = "forward", "publish"
+_LIMITS = "max_connections", "max_dns_queries"
 _ACCESS = (
     *("network", "allow_hosts", "allow_ports", "allow_private", "dns_servers"),
-    *("upstream_proxy", "upstream_by_name", "max_dns_queries", *_PORTS),
+    *("upstream_proxy", "upstream_by_name", *_LIMITS, *_PORTS),
 )
 _MOST_PORTS = 50  # each takes descriptors, which init hands over in one message
 
@@ -72,11 +73,14 @@ def _refuse_or_drop(
 def unapproved(values: dict[str, Any], layers: list[Layer]) -> tuple[str, ...]:
     """The access in force that neither the caller nor the configuration gave, spelt as flags."""
     found = []
-    for keyword in {"none": _PORTS, "host": ()}.get(values["network"], _ACCESS):
+    trusted = [each.values for each in layers if not each.is_policy]
+    for keyword in _ACCESS:
+        if not _is_used(keyword, values):
+            continue
         setting, value = SETTINGS[keyword], values[keyword]
-        own = [
-            each.values[keyword] for each in layers if keyword in each.values and not each.is_policy
-        ]
+        own = [each[keyword] for each in trusted if keyword in each]
+        if keyword == "allow_hosts" and _is_switched_off(trusted):
+            own = []
         if setting.kind.repeated:
             asked = [item for item in value if not any(item in each for each in own)]
             found += [f"{setting.flag} {item}" for item in asked]
@@ -86,7 +90,15 @@ def unapproved(values: dict[str, Any], layers: list[Layer]) -> tuple[str, ...]:
     return tuple(found)
 
 
+def _is_switched_off(sources: list[dict[str, Any]]) -> bool:
+    """Whether the mode none overrules every allowlist of these."""
+    for each in reversed(sources):
+        if "network" in each or each.get("allow_hosts"):
+            return bool(each.get("network") == "none")
+    return False
+
+
 def _widens(keyword: str, before: Any, after: Any) -> bool:
-    if keyword == "max_dns_queries":
+    if keyword in _LIMITS:
         return before is not None and (after is None or after > before)
     return before != after and after not in ("proxy", False)  # proxy allows nothing by itself
