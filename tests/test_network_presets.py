@@ -75,6 +75,12 @@ def wheel(lab):
     put(lab.www / "near/demo/index.html", f'<a href="../../pool/{name}">{name}</a>')
 
 
+def pip_that_names(index, home):
+    """The variables for a stand-in, as the real one takes half a second to start."""
+    put(home / "bin/pip", f"#!/bin/sh\necho \"global.index-url='{index}'\"\n").chmod(0o755)
+    return {"PATH": f"{home}/bin:/usr/bin"}
+
+
 def assert_nothing_leaked(result):
     assert "BEGIN CERTIFICATE" in result.stdout
     assert SECRET not in repr(result) and "PRIVATE KEY" not in result.stdout
@@ -102,19 +108,17 @@ def test_pip_installs_from_a_mirror_and_reaches_nothing_else(
     assert authorized == {"index.test"}
 
 
-def test_a_mirror_on_the_hosts_loopback_is_forwarded(lab, run, wheel):
-    need_program("pip")
+def test_a_mirror_on_the_hosts_loopback_is_forwarded(lab, run, wheel, home):
     lab.call(serve_on_host, "127.0.0.1", 3141, lab.www)
-    environ = {"PIP_INDEX_URL": "http://localhost:3141/near"}
+    environ = pip_that_names("http://localhost:3141/near", home)
     result, _ = run('curl -sS "$PIP_INDEX_URL/demo/"', "@pip", environ)
     assert ("demo-1.0" in result.stdout, result.enforced["forward"]) == (True, [3141])
 
 
-def test_an_index_cannot_point_nsbox_at_the_hosts_own_services(lab, run):
-    need_program("pip")
+def test_an_index_cannot_point_nsbox_at_the_hosts_own_services(lab, run, home):
     lab.call(serve_on_host, "::", 3142)
     put(lab.www / "sly/pip/index.html", '<a href="http://own.test:3142/x.whl">x</a>')
-    result, _ = run("true", "@pip", {"PIP_INDEX_URL": "http://index.test/sly"})
+    result, _ = run("true", "@pip", pip_that_names("http://index.test/sly", home))
     assert "the host's own address" in result.warnings[0]
     assert lab.seen("http") == [(WORLD, "index.test", "/sly/pip/")]
     assert lab.outside("curl -sf own.test:3142").returncode == 0
@@ -139,6 +143,16 @@ def test_a_preset_is_refused_if_its_settings_are_writable_or_its_program_is_miss
         run("true", "@npm", workspace=home)
     with pytest.raises(nsbox.PolicyError, match="@gem: there is no gem on PATH"):
         run("true", "@gem", {"PATH": str(home)})
+
+
+@pytest.mark.parametrize(
+    ("preset", "folder"),
+    [("@cargo", ".rustup"), ("@cargo", ".rustup/toolchains/a"), ("@pip", ".local/lib/python3")],
+)
+def test_a_preset_is_refused_if_its_code_is_writable(run, home, preset, folder):
+    (home / folder).mkdir(parents=True)
+    with pytest.raises(nsbox.PolicyError, match="sandboxes can write to"):
+        run("true", preset, workspace=home / folder)
 
 
 def test_npm(lab, run, home, ca_with_key):

@@ -40,8 +40,11 @@ class Asker:
             return True
 
     def rely_on(self, *paths: str) -> None:
-        """The package manager reads its settings from these."""
+        """The package manager reads its settings or its code from these files and folders."""
         for path in map(os.path.expanduser, paths):
+            inner = [top for top in self._untrusted if within(top, os.path.realpath(path))]
+            if inner and not self._is_untrusted(path):
+                raise ValueError(f"{path} holds {inner[0]}, which sandboxes can write to; move it")
             if self._is_untrusted(path):
                 raise ValueError(f"{path} is in a folder that sandboxes can write to; move it")
 

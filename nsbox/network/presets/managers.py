@@ -7,6 +7,7 @@ import html
 import json
 import re
 import sys
+import sysconfig
 import tempfile
 from typing import Any
 from urllib.parse import urljoin
@@ -18,6 +19,8 @@ from nsbox.network.presets.index import Survey, is_http
 def _pip(asker: Asker, survey: Survey) -> None:
     asker.rely_on("~/.config/pip/pip.conf", "~/.pip/pip.conf", "~/.local/lib", "/etc/pip.conf")
     program = asker.find("pip", "pip3")
+    if not program:
+        asker.rely_on(sysconfig.get_path("purelib"))
     argv = [program] if program else [sys.executable, "-I", "-m", "pip"]
     listed = re.findall(r"(?m)^(\S+?)\.([\w-]+)=(.*)", asker.output([*argv, "config", "list"]))
     config = {
@@ -101,6 +104,8 @@ def _gem(asker: Asker, survey: Survey) -> None:
 def _cargo(asker: Asker, survey: Survey) -> None:
     home = asker.env.get("CARGO_HOME", "~/.cargo")
     asker.rely_on(f"{home}/config.toml", f"{home}/config")
+    rustup = asker.env.get("RUSTUP_HOME", "~/.rustup")  # its `cargo` only starts the real one
+    asker.rely_on(f"{rustup}/toolchains", f"{rustup}/settings.toml")
     program = asker.program("cargo")
     argv = [program, "-Zunstable-options", "config", "get", "--format=json"]
     config = json.loads(asker.output(argv, RUSTC_BOOTSTRAP="1"))  # the command is not stable yet
