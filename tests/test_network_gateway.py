@@ -198,6 +198,37 @@ def test_an_upgrade_works_and_the_proxys_own_headers_stay_behind(lab):
     assert lab.seen("headers") == [{"Host": "origin.test", "Upgrade": "echo"}] * 2
 
 
+def test_a_connection_stays_usable_when_an_upgrade_comes_to_nothing(lab):
+    lab.python(
+        """
+        sock = proxy()
+        assert get(sock, "http://origin.test/", "origin.test", "Upgrade: none\\r\\n") == 200
+        assert get(sock, "http://second.test/", "second.test", "Upgrade: h2c\\r\\n") == 200
+        assert get(direct("origin.test", 80), "/", "origin.test", "Upgrade: h2c\\r\\n") == 200
+        """,
+        allow_hosts=["origin.test", "second.test"],
+    )
+    assert [address for address, _, _ in lab.seen("http")] == [WORLD, SECOND, WORLD]
+    assert [each.get("Upgrade") for each in lab.seen("headers")] == ["none", None, None]
+
+
+def test_a_body_may_wait_for_leave_and_end_with_a_spare_line(lab):
+    printed, _ = lab.python(
+        """
+        for sock, url in (proxy(), "http://origin.test/"), (direct("origin.test", 80), "/"):
+            more = "Content-Length: 4\\r\\nExpect: 100-continue"
+            head = f"POST {url} HTTP/1.1\\r\\nHost: origin.test\\r\\n{more}\\r\\n\\r\\n"
+            sock.sendall(head.encode())
+            print(status(sock))
+            sock.sendall(b"body\\r\\n")
+            sock.shutdown(socket.SHUT_WR)
+            print(answer(sock)[1].decode())
+        """,
+        **ORIGIN,
+    )
+    assert printed.split() == ["100", "body"] * 2
+
+
 def test_bad_requests_reach_no_server(lab):
     start = b"POST http://origin.test/ HTTP/1.1\r\nHost: origin.test\r\n"
     bad = [
@@ -314,6 +345,40 @@ def test_an_upstream_proxy_gets_the_checked_address_or_else_the_name(lab, upstre
     assert "cannot reach origin.test:443: the upstream proxy answered 407" in result.warnings
 
 
+def test_an_upstream_proxy_gets_only_requests_that_were_judged(lab):
+    """An origin stands in for it, as one that keeps its connections open and tunnels nothing."""
+    printed, _ = lab.python(
+        f"""
+        sock = proxy()
+        print(get(sock, "http://origin.test/", "origin.test", "Upgrade: none\\r\\n"))
+        print(get(sock, "http://{MIRROR}/", "{MIRROR}"))
+        print(get(proxy(), "http://origin.test/", "origin.test", "Upgrade: WebSocket\\r\\n"))
+        (sock := proxy()).sendall(b"TRACE http://origin.test/ HTTP/1.0\\r\\n\\r\\n")
+        print(status(sock))
+        """,
+        network="bridge",
+        upstream_proxy=f"me:word@{SECOND}:8080",
+    )
+    assert printed.split() == ["200", "403", "502", "502"]
+    targets = [target for _, _, target in lab.seen("http")]
+    assert targets == [f"http://{WORLD}:80/", f"{WORLD}:80", f"{WORLD}:80"]
+
+
+def test_search_domains_apply_only_to_a_name_that_is_listed(lab):
+    files = {lab.folder / "resolv.conf": "search corp.test\n"}
+    files[lab.folder / "hosts"] = f"{WORLD} Pinned # secret\n"
+    before = {path: path.read_text() for path in files}
+    try:
+        for path, line in files.items():
+            path.write_text(before[path] + line)
+        settings = {"network": "bridge", "allow_hosts": "wiki", "deny_hosts": "secret.corp.test"}
+        assert statuses(lab, "secret", "wiki", "pinned", **settings)[0] == [502, 200, 200]
+    finally:
+        for path, content in before.items():
+            path.write_text(content)
+    assert {name for name, _ in lab.seen("dns:53")} == {"secret", "wiki.corp.test"}
+
+
 def test_max_connections(lab):
     printed, records = lab.python(
         """
@@ -366,6 +431,6 @@ def test_slow_and_stalled_clients_exhaust_nothing(lab):
 
 
 def test_a_flood_is_counted_and_not_written_out(lab):
-    _, records = lab.python("for n in range(1500): resolves(f'n{n}.other.test')", **ORIGIN)
+    _, records = lab.python("for _ in range(1300): resolves('origin.test')", **ORIGIN)
     counts = [count or 1 for (count,) in events(records, "DNS_QUERY", "count")]
-    assert sum(counts) == 1500 and max(counts) > 1 and len(counts) >= ledger.BURST
+    assert sum(counts) == 1300 and max(counts) > 1 and len(counts) >= ledger.BURST

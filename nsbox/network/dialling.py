@@ -7,6 +7,7 @@ import base64
 import os
 import socket
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from ipaddress import ip_address
 from typing import Any, NamedTuple
 
@@ -40,6 +41,20 @@ class Dialled(NamedTuple):
 
 def is_own(address: Address) -> bool:
     return netlink.is_local(address.packed)
+
+
+def _in_hosts_file(host: str) -> bool:
+    with suppress(OSError), open("/etc/hosts", "rb") as file:
+        name = host.encode()
+        return any(name in line.partition(b"#")[0].lower().split() for line in file)
+    return False
+
+
+def _ask_the_host(host: str, may_search: bool) -> list[str]:
+    """A final dot keeps the search domains off a name, but also hides it in the hosts file."""
+    name = host if may_search or _in_hosts_file(host) else f"{host}."
+    entries = socket.getaddrinfo(name.encode(), None, type=socket.SOCK_STREAM)
+    return [str(entry[4][0]) for entry in entries]
 
 
 def cause(error: OSError) -> str:
@@ -141,9 +156,9 @@ class Dialler:
             backend = dns.asyncbackend.get_backend("asyncio")
             answers = await self._resolver.resolve_name(f"{host}.", backend=backend)
             return list(answers.addresses())
-        loop = asyncio.get_running_loop()
-        entries = await loop.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
-        return [str(entry[4][0]) for entry in entries]
+        # With a search domain, a name of the command's choice could stand for a denied one.
+        is_the_users = self._rules.lists(host) or bool(self.upstream and self.upstream[0] == host)
+        return await asyncio.to_thread(_ask_the_host, host, is_the_users)
 
     async def _through_upstream(self, authority: str, tunnel: bool) -> socket.socket:
         sock = await self._reach_upstream()

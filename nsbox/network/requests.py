@@ -47,6 +47,10 @@ class Request:
     def __init__(self, head: h11.Request) -> None:
         self.head = head
         self.headers = dict(head.headers)
+        self._passed = head.headers.raw_items()
+        self.upgrade = b",".join(v for name, v in head.headers if name == b"upgrade").lower()
+        if b"h2c" in self.upgrade:  # HTTP/2 would hide the hosts of later requests
+            self.decline_upgrade()
         if b"transfer-encoding" in self.headers and (
             b"content-length" in self.headers or head.http_version < b"1.1"
         ):
@@ -69,9 +73,14 @@ class Request:
         elif not (head.target.startswith(b"/") or head.target == b"*"):
             raise BadRequest("the request's target is not an HTTP URL")
 
+    def decline_upgrade(self) -> None:
+        """It is only an offer, so client and server go on in HTTP/1."""
+        self.upgrade = b""
+        self._passed = [each for each in self._passed if each[0].lower() != b"upgrade"]
+
     def written(self, target: bytes, extra: Headers | None = None) -> bytes:
         """With `extra`, it is passed on as by a proxy."""
-        headers = self.head.headers.raw_items()
+        headers = self._passed
         if extra is not None:
             headers = [each for each in headers if each[0].lower() not in _FOR_A_PROXY] + extra
             if self.target and b"host" not in self.headers:
@@ -94,6 +103,13 @@ class Reader:
         data = await streams.receive(self.sock)
         self.pending += data
         return bool(data)
+
+    async def another(self) -> bool:
+        """Wait for the start of a request, however long the answer to the last one takes."""
+        while not self.pending.lstrip(b"\r\n"):  # some clients end a body with a spare line
+            if not await self.more():
+                return False
+        return True
 
     async def request(self) -> Request:
         # A parser for each request, since answers pass by unread and one would wait for them.

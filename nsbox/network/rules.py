@@ -56,6 +56,10 @@ class Rules:
     def allow(self, patterns: Iterable[str]) -> None:
         self._allowed += map(hosts.pattern, patterns)
 
+    def lists(self, host: str) -> bool:
+        """Whether the allowlist has this very name."""
+        return any(each.host == host for each in self._allowed)
+
     def check(self, host: str, port: int | None) -> None:
         """Whether a host may be reached on that port or, without one, be looked up."""
 

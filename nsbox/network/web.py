@@ -42,6 +42,7 @@ class Connection:
         self._relay: Relay | None = None
         self._target: tuple[str, int] | None = None
         self._authority = ""
+        self._at_upstream = False  # what is sent is read by the upstream proxy, which obeys it
         self._address: str | None = None
 
     async def serve_proxy(self) -> None:
@@ -94,6 +95,7 @@ class Connection:
         self._target = host, port
         announce = partial(self._announce, host, port)
         server, self._authority = await self._dialler.dial(host, port, announce, tunnel)
+        self._at_upstream = bool(self._dialler.upstream) and not tunnel
         return server
 
     async def _announce(self, host: str, port: int, address: str | None) -> None:
@@ -112,22 +114,37 @@ class Connection:
             if request.scheme == b"https":
                 raise BadRequest("an https URL needs CONNECT")
             relay = await self._pass_on(request, *target)
-            if b"upgrade" in request.headers:
+            if request.upgrade and await self._has_switched():
                 await relay.run(self._inspect(relay.outside), self._ending)
                 return
-            if not (self._reader.pending or await self._reader.more()):
+            if not await self._reader.another():
                 await relay.run(asyncio.sleep(0), self._ending)
                 return
 
+    async def _has_switched(self) -> bool:
+        """If the server declined, the next request may be for another host."""
+        if not self._reader.pending:
+            await self._reader.more()
+        return sniffing.protocol(self._reader.pending) != "http"
+
     async def _pass_on(self, request: Request, host: str, port: int) -> Relay:
-        if self._target != (host, port):
+        upstream = bool(self._dialler.upstream)
+        if upstream and b"websocket" not in request.upgrade:
+            request.decline_upgrade()
+        # An upstream proxy must get no bytes that we did not write, as would follow an upgrade,
+        # and no TRACE, whose answer could quote its password.
+        tunnel = bool(request.upgrade) or request.head.method.upper() == b"TRACE"
+        if (self._target, self._at_upstream) != ((host, port), upstream and not tunnel):
             await self._hang_up()
         self._rules.check(host, port)
         self._check_name(request.host, "Host header", host, port)
         if not self._relay:
-            self._relay = Relay(self._client, await self._dial(host, port, tunnel=False))
-        prefix = f"http://{self._authority}".encode() if self._dialler.upstream else b""
-        head = request.written(prefix + request.path, self._dialler.upstream_headers)
+            self._relay = Relay(self._client, await self._dial(host, port, tunnel))
+        if self._at_upstream:
+            url = f"http://{self._authority}".encode() + request.path.removeprefix(b"*")
+            head = request.written(url, self._dialler.upstream_headers)
+        else:
+            head = request.written(request.path, [])
         try:
             await streams.send(self._relay.outside, head)
             await self._reader.pass_body(request, self._relay.outside)
@@ -165,8 +182,7 @@ class Connection:
             self._check_request(request)
             await streams.send(server, request.written(request.head.target)[max(0, sent) :])
             await reader.pass_body(request, server)
-            switches = request.head.method in (b"CONNECT", b"PRI") or b"upgrade" in request.headers
-            must_be_http = not switches
+            must_be_http = not (request.upgrade or request.head.method in (b"CONNECT", b"PRI"))
         if found == "tls":
             await self._check_hello()
         await streams.send(server, reader.pending[sent:])
