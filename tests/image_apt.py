@@ -52,6 +52,13 @@ def _slow(top):
     _script(top / "DEBIAN/postinst", "touch /started; sleep 200")
 
 
+def _resolver(target):
+    def fill(top):
+        _script(top / "DEBIAN/postinst", f"/bin/busybox ln -sf {target} /etc/resolv.conf")
+
+    return fill
+
+
 def _publish(top, origin, suite, packages):
     """Returns its line for a sources.list."""
     need_program("dpkg-deb")
@@ -79,7 +86,8 @@ def _publish(top, origin, suite, packages):
 def distribution(top, origin, suite):
     essentials = "dpkg", "Version: 1.21\nEssential: yes", _essentials
     others = ("hello", "Version: 1", _hello("official")), ("slow", "Version: 1", _slow)
-    return _publish(top, origin, suite, [essentials, *others])
+    resolver = "resolver", "Version: 1", _resolver(top.with_name("canary"))
+    return _publish(top, origin, suite, [essentials, *others, resolver])
 
 
 def third_party(top, suite):

@@ -100,6 +100,14 @@ def test_a_build_from_the_hosts_sources(host_apt, write):
     assert "secret" not in etc and str(host_apt.parents[2]) not in etc
 
 
+@pytest.mark.root
+def test_a_packages_link_leads_to_no_file_of_the_host(host_apt, public, write):
+    (public / "canary").write_text("alive")
+    built(write(packages=["resolver"]))
+    assert (public / "canary").read_text() == "alive"
+    assert contents(rootfs_of() / "etc")["resolv.conf"] == ""
+
+
 @pytest.fixture
 def as_builder(public):
     """A command prefix for a user with subordinate ids, known only in a private mount namespace."""
@@ -210,8 +218,10 @@ def test_only_a_change_or_force_builds_again(start, write):
     assert built(recipe) == digests[1]
     given.write_text("2")
     digests.append(built(recipe))
+    given.chmod(0o755)
+    digests.append(built(recipe))
     imported(tar(shell(), folder("opt")), "start")
-    assert len({*digests, built(recipe)}) == 4
+    assert len({*digests, built(recipe)}) == 5
 
 
 def test_a_step_that_fails_leaves_no_image(start, write, state):
@@ -249,6 +259,13 @@ def test_a_step_reaches_only_the_hosts_that_it_names(start, write, state, tmp_pa
     assert (rootfs_of() / "opt/got").read_text() == "hello from origin.test\nrefused\n"
 
 
+@pytest.mark.parametrize("path", ["/dev/stdin", "/dev/fd/0"])
+def test_a_recipe_from_a_pipe_is_shown_no_folder(path):
+    recipe = json.dumps({"image": "absent", "steps": [{"run": "true", "files": ["."]}]})
+    command = ["sh", "-c", 'echo "$0" | "$@"', recipe, *NSBOX, "image", "build", path]
+    assert "has no folder" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
 def test_the_shipped_recipes_extend_base():
     assert recipes.shipped() == ["base", "node", "python", "rust"]
     base = recipes.read("base").packages
@@ -269,6 +286,10 @@ def test_the_shipped_recipes_extend_base():
         ({"packages": ["git,make"]}, "expected one package"),
         ({"extends": "pyton"}, "did you mean 'python'"),
         ({"extends": "test.json"}, "a cycle"),
+        ({"extends": "/dev/null"}, "not a regular file"),
+        ({"extends": "/proc/version"}, "not a regular file"),
+        ({"extends": "base", "env": {"A": "\udc80"}}, "UTF-8"),
+        ({"extends": "base", "cwd": "/\udc80"}, "UTF-8"),
         ({"extends": "base", "image": "start"}, "packages cannot be added to an image"),
         ({"extends": "base", "version": 2}, "only version 1"),
         ({"extends": "base", "name": "../a"}, "cannot name an image"),

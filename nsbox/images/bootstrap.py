@@ -26,10 +26,11 @@ _SLIM = (
     "path-include=/usr/share/doc/*/copyright",
     "path-include=/usr/share/man/man[1-9]",  # some packages put links there
 )
-# These come from the host, and can name its network or hold its passwords.
+# These come from the host, and can name its network or hold its passwords. The hook runs
+# outside the chroot, where a package's link (resolv.conf often is one) would lead to a host's file.
 _FORGET = (
     'cd "$1/etc" && rm -rf apt/sources.list apt/sources.list.d/* apt/apt.conf.d/99mmdebstrap'
-    " && : >resolv.conf && : >hostname"
+    " resolv.conf hostname && : >resolv.conf && : >hostname"
 )
 # The packages' scripts would see any other variable too, and PYTHONPATH, say, would mislead them.
 _INHERITED = re.compile(r"(?i:(https?|ftp|no)_proxy)|APT_CONFIG|SOURCE_DATE_EPOCH")

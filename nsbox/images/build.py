@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import nsbox
@@ -61,14 +61,23 @@ def build(
 def _key(recipe: Recipe, start: Image | None, sources: Sequence[str]) -> str:
     """Changes when anything does that nsbox can see. Newer packages it cannot."""
     shown = [path for step in recipe.steps for path in step.files.values()]
-    contents = [
-        listing.encode(listing.scan(str(path), Progress())) if path.is_dir() else path.read_bytes()
-        for path in map(Path, [*sources, *shown])
-        if path.is_dir() or path.is_file()
-    ]
+    contents = [_state_of(path) for path in [*sources, *shown]]
     steps = [(step.command, list(step.files), step.allow_hosts) for step in recipe.steps]
     parts = start and start.version.digest, recipe.packages, steps, recipe.env, recipe.cwd
-    return digest_of(ascii([*parts, *map(digest_of, contents)]).encode())
+    return digest_of(ascii([*parts, *contents]).encode())
+
+
+def _state_of(path: str) -> str | None:
+    try:
+        if os.path.isdir(path):
+            return digest_of(listing.encode(listing.scan(path, Progress())))
+        if not os.path.isfile(path):
+            return None
+        with open(path, "rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+            return f"{os.fstat(file.fileno()).st_mode:o} {digest}"
+    except OSError as error:
+        raise PolicyError(f"cannot read {path}: {error}") from None
 
 
 def _run_steps(recipe: Recipe, root: str, settings: dict[str, Any], progress: Progress) -> None:

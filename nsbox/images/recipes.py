@@ -12,6 +12,7 @@ import msgspec
 from nsbox import folders, text
 from nsbox.errors import PolicyError
 from nsbox.images import store
+from nsbox.plan.paths import within
 from nsbox.policy import values
 from nsbox.policy.documents import Document, Place, load
 from nsbox.policy.model import CEILINGS, SETTINGS
@@ -73,7 +74,7 @@ def _read(path: str, children: list[str]) -> Recipe:
     if top.get("version", VERSION) not in (VERSION, str(VERSION)):
         raise document.error(("version",), f"this nsbox reads only version {VERSION}")
     parent = Recipe()
-    if other := reader.value(top, ("extends",), lambda name: _locate(name, reader.folder)):
+    if other := reader.value(top, ("extends",), reader.parent):
         children = [*children, os.path.realpath(path)]
         if os.path.realpath(other) in children or len(children) > 32:
             raise document.error(("extends",), "this is a cycle, or the chain is too long")
@@ -114,6 +115,12 @@ class _Reader:
         items = self.value(table, place, _list) or []
         return [self.value(items, (*place, index), parse) for index in range(len(items))]
 
+    def parent(self, raw: Any) -> str:
+        path = _locate(raw, self.folder)
+        if not os.path.isfile(path) or within(os.path.realpath(path), "/proc"):  # a read could wait
+            raise ValueError(f"{path} is not a regular file")
+        return path
+
     def steps(self, top: Any) -> list[Step]:
         found = []
         for index, raw in enumerate(items := self.value(top, ("steps",), _list) or []):
@@ -137,8 +144,10 @@ class _Reader:
     def _file(self, raw: Any) -> tuple[str, str]:
         """A recipe may be a stranger's, so it reaches nothing outside its own folder."""
         name, top = os.path.normpath(_text(raw)), os.path.realpath(self.folder)
+        if top == "/dev" or within(top, "/proc"):  # as for /dev/stdin
+            raise ValueError("a recipe from a pipe has no folder, and so no files")
         path = os.path.realpath(os.path.join(top, name))
-        if name.partition("/")[0] in ("", "..") or os.path.commonpath([top, path]) != top:
+        if name.partition("/")[0] in ("", "..") or not within(path, top):
             raise ValueError(f"{name} is not within the recipe's folder")
         if not os.path.exists(path):
             raise ValueError(f"{path} does not exist")
@@ -179,10 +188,17 @@ def _command(raw: Any) -> str | list[str]:
 def _env(raw: Any) -> dict[str, str]:
     if not isinstance(raw, dict):  # a bare name in a list would copy the builder's own value
         raise values.expected("a table of names and values", raw)
-    return {values.variable_name(name, ""): values.string(value) for name, value in raw.items()}
+    return {_utf8(values.variable_name(name, "")): _utf8(value) for name, value in raw.items()}
 
 
 def _cwd(raw: Any) -> str:
     if not _text(raw).startswith("/"):
         raise values.expected("an absolute path", raw)
-    return os.path.normpath("/" + _text(raw).lstrip("/"))
+    return os.path.normpath("/" + _utf8(_text(raw)).lstrip("/"))
+
+
+def _utf8(raw: Any) -> str:
+    """For what goes into image.json."""
+    if re.search(r"[\ud800-\udfff]", found := values.string(raw)):
+        raise values.expected("text that UTF-8 can hold", raw)
+    return found
