@@ -3,8 +3,10 @@
 import gzip
 import io
 import lzma
+import os
 import tarfile
 from contextlib import suppress
+from unittest.mock import Mock
 
 import pytest
 from image_support import (
@@ -130,6 +132,7 @@ ABSURD = {
     "Too many levels": [link("a", "a"), file("a/f")],
     "Not a directory": [file("a"), file("a/f")],
     "File name too long": [file("a" * 300)],
+    "name too long": [link("l", "/".join(["d" * 250] * 16)), file("l/" + "f" * 250)],
     "has to be a folder": [link(".", "/")],
     "which is no file": [folder("d"), hard_link("l", "d")],
     "unknown type": [entry("a", b"M", 0o644)],
@@ -171,6 +174,51 @@ def test_limits_count_holes_padding_and_implied_folders():
             imported(gzip.compress(archive, 1), size=MIB)
     with pytest.raises(PolicyError, match="--max-files"):
         imported(tar(file("d/" * 20 + "f")), files=10)
+
+
+def test_padding_is_counted_across_layers(tmp_path):
+    layout = Layout(tmp_path / "layout")
+    padded = WHOLE + bytes(MIB)
+    imported(layout.tag(layout.image(padded), "once"), tag="once", size=2 * MIB)
+    with pytest.raises(PolicyError, match="--max-size"):
+        imported(layout.tag(layout.image(*[padded] * 3), "thrice"), tag="thrice", size=2 * MIB)
+
+
+def test_layers_cannot_repeat_without_end(tmp_path):
+    layout = Layout(tmp_path / "layout")
+    with pytest.raises(PolicyError, match="over 1000 layers"):
+        imported(layout.tag(layout.image(*[b""] * 1001)))
+
+
+@pytest.mark.parametrize(("part", "cause"), [("config", "too large"), ("layer", "--max-size")])
+def test_a_huge_blob_is_refused_before_it_is_hashed(tmp_path, part, cause):
+    layout = Layout(tmp_path / "layout")
+    layout.tag(layout.image(tar(file("f"))))
+    os.truncate(layout.path_of(layout.config if part == "config" else layout.layers[0]), 64 * MIB)
+    with pytest.raises(PolicyError, match=cause):
+        imported(layout.path, size=MIB)
+
+
+@pytest.mark.parametrize("in_links", [False, True])
+def test_long_paths_count_against_the_limit(in_links):
+    deep = "/".join(["d" * 250] * 15)
+    archive = tar(*(link(str(n), deep) if in_links else file(f"{deep}/{n}") for n in range(400)))
+    with pytest.raises(PolicyError, match="too long in all; --max-files"):
+        imported(archive, files=500)
+
+
+def test_repeated_whiteouts_list_a_folder_once(tmp_path, monkeypatch):
+    def listings(repeats):
+        layout = Layout(tmp_path / str(repeats))
+        upper = tar(file("d/new"), *[file("d/.wh..wh..opq"), file(".wh.d")] * repeats)
+        layout.tag(layout.image(tar(file("d/old"), file(str(repeats))), upper))
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "listdir", listdir := Mock(wraps=os.listdir))
+            imported(layout.path)
+        assert paths_in(rootfs_of() / "d") == ["new"]
+        return listdir.call_count
+
+    assert listings(100) < listings(1) + 50
 
 
 def test_a_name_from_an_archive_stays_text(tmp_path):

@@ -162,6 +162,30 @@ def test_whiteouts_of_a_replaced_folder_do_not_follow_the_new_link(tmp_path):
     assert paths_in(rootfs_of()) == ["new", "new/f", "old"]
 
 
+def test_a_folder_can_be_opaque_in_each_layer(tmp_path):
+    layout = Layout(tmp_path / "layout")
+    layers = (tar(file("d/.wh..wh..opq"), file(f"d/{n}")) for n in "abc")
+    imported(layout.tag(layout.image(*layers)))
+    assert paths_in(rootfs_of()) == ["d", "d/c"]
+
+
+def test_an_empty_layer_may_have_no_bytes(tmp_path):
+    layout = Layout(tmp_path / "layout")
+    imported(layout.tag(layout.image(tar(file("f")), b"", bytes(1024)), "whole"))
+    assert contents(rootfs_of()) == {"f": ""}
+    assert contents(umoci_unpack(f"{layout.path}:whole", tmp_path / "bundle")) == {"f": ""}
+    layout.tag(layout.image(b"", diff_ids=[sha256(layer := tar(file("f")))]), "emptied")
+    with pytest.raises(PolicyError, match=f"does not match its digest {sha256(layer)}"):
+        imported(layout.path, tag="emptied")
+
+
+@pytest.mark.rootless
+def test_a_folder_that_cannot_be_read_is_named(tmp_path):
+    (tmp_path / "closed").mkdir(0)
+    with pytest.raises(PolicyError, match="closed: Permission denied"):
+        imported(tmp_path / "closed")
+
+
 def test_a_plain_tarball_has_no_whiteouts():
     imported(tar(file("a"), file(".wh.a")))
     assert paths_in(rootfs_of()) == [".wh.a", "a"]

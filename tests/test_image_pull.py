@@ -8,7 +8,13 @@ import subprocess
 
 import pytest
 from image_support import ELSEWHERE, HERE, Layout, file, leftovers, rootfs_of, shell, tar
-from support import cli, eventually, need_program, output, outside, refusal, report
+from support import PATIENCE, cli, eventually, need_program, output, outside, refusal, report
+
+from nsbox import SetupError
+from nsbox.images import programs, pull
+from nsbox.images.progress import Progress
+from nsbox.images.writer import Limits
+from nsbox.workspace import copying
 
 pytestmark = pytest.mark.usefixtures("state")
 PLAIN = "--no-tls-verify"
@@ -74,6 +80,28 @@ def test_a_pull_that_fails_says_why(registry, state):
         done = cli("image", "pull", *arguments)
         assert done.returncode == 125 and cause in done.stderr.splitlines()[-1], done
     assert leftovers(state) == []
+
+
+def test_a_download_stops_short_of_a_full_disk(tmp_path, monkeypatch, state):
+    (skopeo := tmp_path / "skopeo").write_text(f"#!/bin/sh\nexec sleep {PATIENCE}\n")
+    skopeo.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(copying, "RESERVE", 1 << 60)
+    with pytest.raises(SetupError, match="the disk's last"):
+        pull.pull("127.0.0.1/app", "app", [], Limits(), Progress())
+    assert leftovers(state) == []
+
+
+@pytest.mark.parametrize(
+    ("said", "shown"),
+    [
+        ("E: no proxy socks://me:se@cret@proxy.test:1", "E: no proxy socks://proxy.test:1"),
+        (r"Get \"https://cdn.test/b?a=1&sig=secret\": EOF", r"Get \"https://cdn.test/b\": EOF"),
+        ("docker://host.test/app@sha256:1: why?", "docker://host.test/app@sha256:1: why?"),
+    ],
+)
+def test_a_programs_complaint_keeps_no_secret_of_a_url(said, shown):
+    assert programs.complaint(said.encode()) == shown
 
 
 def test_what_never_reaches_skopeo():

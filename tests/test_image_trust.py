@@ -12,6 +12,7 @@ import nsbox
 from nsbox.images import listing, trust
 from nsbox.images.progress import Progress
 from nsbox.images.store import Store
+from nsbox.plan import system
 
 pytestmark = pytest.mark.usefixtures("state")
 with_ssh_keygen = (
@@ -84,6 +85,12 @@ def test_a_change_is_found_and_importing_again_mends_it(code, paths):
     assert [change.path for change in changes()] == paths
     imported(tar(*FILES))
     assert changes() == []
+
+
+def test_a_link_in_place_of_the_copy_of_etc_is_found(tmp_path):
+    imported(tar(file("f")))
+    rootfs_of().with_name(system.ready_etc()).symlink_to(tmp_path)
+    assert changes() == [("/etc", "modified")]
 
 
 @with_ssh_keygen

@@ -75,7 +75,7 @@ class _Stream:
         self._file = io.BufferedReader(source, 1 << 16)
         if decoder:
             self._file = decoder(self._file)
-        self._position, self._limits = 0, writer.limits
+        self._position, self._writer = 0, writer
         self.hash = hashlib.new(algorithm) if algorithm else None
         self.allowance: int | None = _HEADERS
         self.last = b""
@@ -87,10 +87,13 @@ class _Stream:
                 raise tarfile.ReadError("an entry's headers are absurdly long")
         self.last = self._file.read(size)
         self._position += len(self.last)
-        self._limits.check(self._position)
+        self._writer.count_read(len(self.last))
         if self.hash:
             self.hash.update(self.last)
         return self.last
+
+    def is_empty(self) -> bool:
+        return not self._file.peek(1)
 
     def tell(self) -> int:
         return self._position
@@ -113,7 +116,8 @@ def unpack(file: IO[bytes], label: str, writer: Writer, layer_digest: str | None
     algorithm, _, expected = (layer_digest or "").partition(":")
     try:
         stream = _Stream(file, algorithm, writer)
-        _read(stream, label, writer, is_layer=layer_digest is not None)
+        if layer_digest is None or not stream.is_empty():  # some tools' empty layer has no bytes
+            _read(stream, label, writer, is_layer=layer_digest is not None)
         while stream.read(CHUNK):  # up to the compression's own checksum
             pass
     except (*_MALFORMED, OSError) as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import sys
@@ -29,6 +30,8 @@ def import_image(
     with drafts.new(Store()) as draft:
         label = "stdin" if source == "-" else printable(os.path.abspath(source))
         if source != "-" and os.path.isdir(source):
+            if not os.access(source, os.R_OK | os.X_OK):
+                raise PolicyError(f"{label}: {os.strerror(errno.EACCES)}")
             origin = from_folder(os.path.realpath(source), label, tag, draft, limits, progress)
         else:
             origin = _from_archive(source, label, tag, draft, limits, progress)

@@ -95,6 +95,8 @@ def check(image: str, description: Description, progress: Progress) -> list[Chan
     for top in etc.copies(image):
         copy = {f"etc/{path}".rstrip("/"): entry for path, entry in _found(top, progress).items()}
         changes += _compare(_etc_part(listed), _etc_part(copy))
+        if not copy:  # not a folder, which the comparison misses in an image without /etc
+            changes.append(Change("/etc", "modified"))
     return sorted(set(changes))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 import re
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from nsbox.workspace.folder import Folder
 
 _T = TypeVar("_T")
 _LARGEST = 8 << 20  # of a JSON document
-_MOST_MANIFESTS = 1000
+_MOST_MANIFESTS = _MOST_LAYERS = 1000
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _TAGS = "org.opencontainers.image.ref.name", "io.containerd.image.name"
 
@@ -148,10 +149,14 @@ class Layout:
         if len(digests) != len(image.layers):
             counts = f"{len(image.layers)} layers, but digests for {len(digests)}"
             raise PolicyError(f"{self._label} has {counts}")
+        if len(digests) > _MOST_LAYERS:
+            raise PolicyError(f"{self._label} has over {_MOST_LAYERS} layers")
         for number, (blob, digest) in enumerate(zip(image.layers, digests, strict=True), 1):
             writer.progress.begin(f"unpacking layer {number} of {len(digests)}")
             writer.next_layer()
             with self._open(blob) as file:
+                writer.limits.check(os.fstat(file.fileno()).st_size)
+                self._check(blob, file)
                 archive.unpack(file, f"{self._label}: layer {number}", writer, digest)
 
     def _saved(self) -> Iterator[Candidate]:
@@ -201,26 +206,30 @@ class Layout:
             return False
 
     def _open(self, blob: _Blob) -> BinaryIO:
-        """Checked against its digest. `docker save` links layers that repeat."""
-        where = f"{self._label}: {blob.path[:200]}"
+        """`docker save` links layers that repeat."""
         try:
-            file = self._folder.open(resolve(self._folder, blob.path).real)
+            return self._folder.open(resolve(self._folder, blob.path).real)
         except (OSError, ValueError) as error:
-            raise PolicyError(f"{where}: {getattr(error, 'strerror', error)}") from None
+            raise PolicyError(f"{self._where(blob)}: {getattr(error, 'strerror', error)}") from None
+
+    def _where(self, blob: _Blob) -> str:
+        return f"{self._label}: {blob.path[:200]}"
+
+    def _check(self, blob: _Blob, file: BinaryIO) -> None:
+        """This reads all of it, so its size has to be within bounds already."""
         if blob.digest:
             algorithm, _, value = blob.digest.partition(":")
             found = hashlib.file_digest(file, algorithm).hexdigest()  # type: ignore[call-overload]
-            if found != value or blob.size not in (None, file.tell()):
-                file.close()
-                raise PolicyError(f"{where} does not match its digest or size")
+            if found != value or blob.size not in (None, file.seek(0, io.SEEK_END)):
+                raise PolicyError(f"{self._where(blob)} does not match its digest or size")
             file.seek(0)
-        return file
 
     def _read(self, blob: _Blob) -> bytes:
         with self._open(blob) as file:
             content = file.read(_LARGEST + 1)
         if len(content) > _LARGEST:
-            raise PolicyError(f"{self._label}: {blob.path[:200]} is too large for a manifest")
+            raise PolicyError(f"{self._where(blob)} is too large for a manifest")
+        self._check(blob, io.BytesIO(content))  # the very bytes that are used
         return content
 
     def _load(self, blob: _Blob, kind: type[_T]) -> _T:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 
 from nsbox.errors import SetupError
@@ -14,6 +15,8 @@ _PACKAGES = {
     "apt-get": "apt",
     "apt-config": "apt",
 }
+# A mirror's or a proxy's login, and the query with which a registry signs a redirect.
+_URL_SECRETS = re.compile(r"""(://)(?:[^\s/]*@)?([^\s?"']*)(?:\?(?:[^\s"'\\]|\\u)*)?""")
 
 
 def find(name: str) -> str:
@@ -24,6 +27,7 @@ def find(name: str) -> str:
 
 
 def complaint(output: bytes, lines: int = 1) -> str:
-    """The end of what a program said, for an error message."""
-    said = [line.strip() for line in output.decode(errors="replace").splitlines() if line.strip()]
+    """The end of what a program said, for an error message, without the secrets of its URLs."""
+    text = _URL_SECRETS.sub(r"\1\2", output.decode(errors="replace"))
+    said = [line.strip() for line in text.splitlines() if line.strip()]
     return "; ".join(said[-lines:])[-1000:] or "it gave no reason"

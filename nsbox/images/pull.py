@@ -14,8 +14,11 @@ from nsbox.images.progress import Progress
 from nsbox.images.store import Store, Version, check_name
 from nsbox.images.writer import Limits
 from nsbox.linux.process import die_with_parent
+from nsbox.workspace.copying import check_room
+from nsbox.workspace.folder import Folder
 
 _TRANSPORTS = "docker://", "docker-daemon:", "containers-storage:"
+_ROOM_AHEAD = 16 << 20
 
 
 def _split(reference: str) -> tuple[str, str, str]:
@@ -70,6 +73,8 @@ def _download(command: list[str], log: int, folder: str, limits: Limits, progres
                 with suppress(FileNotFoundError):  # it renames each blob when that is whole
                     size = sum(entry.stat().st_size for entry in os.scandir(folder))
                     limits.check(size)
+                    with Folder(folder) as opened:
+                        check_room(opened.fd, _ROOM_AHEAD)
                     progress.advance(size - shown)
                     shown = size
         finally:

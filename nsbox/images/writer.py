@@ -26,6 +26,9 @@ _KEPT = 0o1777
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 _ROOM_EVERY = 16 << 20
+_PATH_MAX = 4096
+# Paths and links' targets are kept in memory, and long ones pack to almost nothing.
+_NAMES_EACH, _NAMES_BESIDES = 256, 1 << 20
 
 
 class Limits(NamedTuple):
@@ -34,11 +37,13 @@ class Limits(NamedTuple):
     size: int | None = 32 << 30
     files: int | None = 1_000_000
 
-    def check(self, size: int, files: int = 0) -> None:
+    def check(self, size: int, files: int = 0, names: int = 0) -> None:
         if self.size is not None and size > self.size:
             raise PolicyError(f"the image is over {text.size(self.size)}; --max-size raises that")
         if self.files is not None and files > self.files:
             raise PolicyError(f"the image has over {self.files} files; --max-files raises that")
+        if self.files is not None and names > self.files * _NAMES_EACH + _NAMES_BESIDES:
+            raise PolicyError("the image's paths are too long in all; --max-files raises that")
 
 
 def normal(name: str) -> str:
@@ -69,10 +74,11 @@ class Writer:
         os.chmod(path, 0o700)
         self._top, self.limits, self.progress = Folder(path), limits, progress
         self.dropped: Counter[str] = Counter()
-        self._size = self._files = self._room = 0
+        self._size = self._files = self._names = self._read = self._room = 0
         # Folders stay open to their owner until the end, when they get these modes and times.
         self._folders: dict[str, tuple[int, int | None]] = {"": (0o755, None)}
         self._upper: set[str] = set()  # what this layer made, and the folders above
+        self._hidden: set[str] = set()  # folders in which nothing of a lower layer is left
         self._left_out: set[str] = set()
         self._last: tuple[str, str, int] | None = None  # a folder: as named, resolved and open
 
@@ -85,6 +91,12 @@ class Writer:
 
     def next_layer(self) -> None:
         self._upper.clear()
+        self._hidden.clear()
+
+    def count_read(self, size: int) -> None:
+        """Of an archive. What does not become a file, such as padding, has the same limit."""
+        self._read += size
+        self.limits.check(self._read - self._size)
 
     def folder(self, path: str, mode: int, mtime: int | None) -> None:
         if not path:  # a sandbox's root has nsbox's own mode
@@ -112,6 +124,7 @@ class Writer:
             os.utime(fd, ns=(mtime, mtime))
 
     def symlink(self, path: str, target: str, mtime: int) -> None:
+        self._names += len(target)
         parent, name, _ = self._place(path)
         os.symlink(target, name, dir_fd=parent)
         os.utime(name, ns=(mtime, mtime), dir_fd=parent, follow_symlinks=False)
@@ -151,7 +164,7 @@ class Writer:
         if not any(link[1:] in self._upper for link in way.links):
             above = way.real[1:]
             if is_dir(self._top.stat(above)):
-                self._hide(self._children(above) if name == _OPAQUE else [join(above, victim)])
+                self._hide(self._lower_in(above) if name == _OPAQUE else [join(above, victim)])
         return True
 
     def finish(self) -> None:
@@ -165,18 +178,28 @@ class Writer:
 
     def _count(self, size: int, files: int) -> None:
         self._size, self._files = self._size + size, self._files + files
-        self.limits.check(self._size, self._files)
+        self.limits.check(self._size, self._files, self._names)
         self._room -= size + 4096 * files
         if self._room < -_ROOM_EVERY:
             check_room(self._top.fd, _ROOM_EVERY)
             self._room = 0
         self.progress.advance(size, files)
 
+    def _count_entry(self, path: str) -> None:
+        if (length := len(os.fsencode(path))) >= _PATH_MAX:  # it could be made, but never opened
+            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
+        self._names += length
+        self._count(0, 1)
+
     def _real(self, path: str) -> str:
         above, _, name = path.rpartition("/")
         return join(resolve(self._top, above).real[1:], name)
 
-    def _children(self, path: str) -> list[str]:
+    def _lower_in(self, path: str) -> list[str]:
+        """The entries to look at: none the second time, or repeats would take quadratic time."""
+        if path in self._hidden:
+            return []
+        self._hidden.add(path)
         with self._top.dir(path) as fd:
             return [join(path, name) for name in os.listdir(fd)]
 
@@ -187,7 +210,7 @@ class Writer:
             if info and path not in self._upper:
                 self._remove(path, info)
             elif is_dir(info):
-                pending += self._children(path)
+                pending += self._lower_in(path)
 
     def _remove(self, path: str, info: os.stat_result) -> None:
         with self._top.parent(path) as (parent, name):
@@ -201,10 +224,9 @@ class Writer:
         """Make room for an entry. Returns its open parent, its name and its resolved path."""
         if not path:
             raise OSError(errno.ENOTDIR, "The top of an image has to be a folder")
-        self._count(0, 1)
         above, _, name = path.rpartition("/")
         above, parent = self._open_folder(above)
-        path = join(above, name)
+        self._count_entry(path := join(above, name))
         with suppress(FileNotFoundError):
             info = os.lstat(name, dir_fd=parent)
             if not (keep_folder and is_dir(info)):
@@ -236,7 +258,7 @@ class Writer:
     def _make_way(self, real: str) -> None:
         for path in reversed([real, *ancestors(real)]):
             if self._top.stat(path) is None:
-                self._count(0, 1)
+                self._count_entry(path)
                 with self._top.parent(path) as (parent, name):
                     _make_folder(parent, name)
                 self._folders[path] = 0o755, None
