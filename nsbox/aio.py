@@ -45,7 +45,7 @@ async def arun(
     on_event: OnEvent = None,
     **settings: Any,
 ) -> Result[Any]:
-    """`nsbox.run` for asyncio. Cancelling it kills the command."""
+    """`nsbox.run` for asyncio. Cancelling it kills the command, if that has not ended yet."""
     argv, front = plan.arguments(command), runner.Front(api.as_bytes("input", input))
     blueprint = Blueprint(layers.resolve(settings), tool, approve, on_event)
     supervisor = blueprint.supervisor()
@@ -147,8 +147,10 @@ class AsyncSandbox:
         tool: str | None = None,
         approve: Approve = (),
         on_event: OnEvent = None,
+        lifetime: float | str | None = None,
         **settings: Any,
     ) -> None:
+        self._lifetime = lifetime
         self._blueprint = Blueprint(layers.resolve(settings), tool, approve, on_event)
         self._started: lasting.Lasting | None = None
         self._watchers: set[asyncio.Task[None]] = set()
@@ -168,7 +170,7 @@ class AsyncSandbox:
 
     async def __aenter__(self) -> Self:
         if self._started is None:
-            start = partial(lasting.Lasting, self._blueprint, runner.Front())
+            start = partial(lasting.Lasting, self._blueprint, runner.Front(), self._lifetime)
             self._started = await _in_thread(start, lasting.Lasting.close)
             weakref.finalize(self, self._started.abandon)
             for message in self._started.warnings:
@@ -176,7 +178,7 @@ class AsyncSandbox:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        sandbox.report(await self._close(sandbox.INTERRUPTED if error else None), error)
+        sandbox.report(await self._close(sandbox.why_keep(error)), error)
 
     async def close(self) -> Commit:
         return await self._close(None)
@@ -325,14 +327,28 @@ class AsyncProcess:
         return self.returncode
 
     async def communicate(self, input: bytes | str | None = None) -> tuple[bytes, bytes]:
-        """Send `input`, read both streams to their end, and wait for the command."""
-        self.stdin.write(api.as_bytes("input", input))
+        """Send `input`, read the output until the command has ended, and return both streams."""
+        self.stdin.write(self._spawned.with_end(input))
         self.stdin.close()
+        ending = asyncio.ensure_future(self.wait())
+        ending.add_done_callback(lambda _: ending.cancelled() or self._stop_reading())
         read = await asyncio.gather(*(s.read() for s in (self.stdout, self.stderr) if s))
-        await self.wait()
+        await ending
         assert self.result
         stdout, stderr = [*read, b""][:2] if read else (self.result.stdout, self.result.stderr)
         return stdout, stderr
+
+    def _stop_reading(self) -> bool:
+        """A background process may keep the pipes open, so take what they hold now."""
+        for transport, reader in zip(self._transports, (self.stdout, self.stderr), strict=False):
+            if reader and not transport.is_closing():
+                fd = transport.get_extra_info("pipe").fileno()
+                with suppress(OSError):
+                    for _ in range(17):  # as much as a pipe can hold
+                        reader.feed_data(os.read(fd, 1 << 16))
+                self._spawned.let_go(fd)
+                transport.close()
+        return True
 
     def send_signal(self, number: int) -> None:
         self._spawned.signal(number, "process")

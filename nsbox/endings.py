@@ -10,9 +10,10 @@ Status = Literal[
 ]
 NOT_ALL_APPLIED = 123
 
-# By what ended the run: a limit's keyword, "disk_space" or "violation".
+# By what ended the run: a limit's keyword, "lifetime", "disk_space" or "violation".
 ENDINGS: dict[str, tuple[Status, int]] = {
     "timeout": ("timeout", 124),
+    "lifetime": ("timeout", 124),
     "cpu_time": ("cpu_limit", 124),
     "memory": ("memory_limit", 137),
     "max_file_size": ("disk_limit", 153),

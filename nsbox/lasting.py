@@ -6,7 +6,7 @@ import errno
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from nsbox import api, runner, verdict
@@ -22,9 +22,15 @@ if TYPE_CHECKING:
     from nsbox.workspace.history import History
     from nsbox.workspace.transaction import Settled, Transaction
 
+CLOSED = "the sandbox is closed"
+
 
 class Lasting:
-    def __init__(self, blueprint: Blueprint, front: runner.Front) -> None:
+    def __init__(self, blueprint: Blueprint, front: runner.Front, lifetime: object = None) -> None:
+        try:
+            self._lifetime = values.TIME.parse(lifetime, "")
+        except ValueError as error:
+            raise PolicyError(f"lifetime: {error}") from None
         if not blueprint.policy.level:
             raise PolicyError("level 0 has no sandbox that could last; use nsbox.run or nsbox exec")
         self.blueprint = blueprint
@@ -34,6 +40,7 @@ class Lasting:
         self._rolled_back: Settled | None = None
         self._owner, self._orders = os.getpid(), 0
         self._history: History | None = None
+        self._watching = False
         blueprint.supervisor()
         blueprint.admit(front.ask)
         with ExitStack() as stack, _as_setup_error():
@@ -58,6 +65,7 @@ class Lasting:
         try:
             stage = transaction.begin(self.id) if transaction else None
             request["plan"] = {**request["plan"], "id": self.id, "stage": stage}
+            request["expires"] = self._lifetime
             parent = self.blueprint.policy.resources.cgroup_parent
             self._box = Connection.to_new(request, parent)
             self._box.on_event = self.blueprint.on_event
@@ -102,7 +110,8 @@ class Lasting:
                 why = "its sandbox ended in a violation"
                 self._conclude(f"the sandbox was ended for a violation: {what}", why, content)
             elif kind == "closed":
-                self._conclude("the sandbox is closed", keep, content)
+                expired = "the sandbox has reached the end of its lifetime"
+                self._conclude(expired if content["cause"] else CLOSED, keep, content)
 
     def _conclude(self, ended: str, keep: str | None, facts: Mapping[str, Any] = {}) -> None:
         self.ended = ended
@@ -129,7 +138,7 @@ class Lasting:
     def abandon(self) -> None:
         """Without waiting. The next run on its workspace finds the changes, and withholds them."""
         if not self.ended and self._owner == os.getpid():
-            self.ended = "the sandbox is closed"
+            self.ended = CLOSED
             self._box.close(wait=True)
             if self._history:
                 self._history.abandon()
@@ -170,6 +179,26 @@ class Lasting:
             idle = outcome and outcome["idle_after"] == self._orders and not self.ended
             if idle and self._history:
                 self._history.release()
+            else:
+                self.release_when_idle()
+
+    def release_when_idle(self) -> None:
+        """For processes that nobody waits for, whose end must still free the workspace."""
+        with self.lock, suppress(OSError):
+            if self._history and self._history.is_held and not (self._watching or self.ended):
+                answer = self._box.ask(("await_idleness",))
+                threading.Thread(target=self._await_idleness, args=[answer], daemon=True).start()
+                self._watching = True
+
+    def _await_idleness(self, answer: Connection) -> None:
+        with suppress(SetupError), closing(answer):  # the sandbox has ended
+            orders = answer.receive()[1]
+            with self.lock:
+                self._watching = False
+                if orders != self._orders:
+                    self.release_when_idle()
+                elif self._history and not self.ended:
+                    self._history.release()
 
     def judge(self, order: wire.Order, outcome: wire.Outcome) -> runner.Finished:
         settled = self._rolled_back if outcome["ended_by"] == "violation" else None
@@ -202,7 +231,8 @@ class Lasting:
 
     def discard(self, pipes: list[int]) -> None:
         """Have the supervisor read these until their end."""
-        self._box.send(("discard",), pipes)
+        with suppress(OSError):  # it has ended
+            self._box.send(("discard",), pipes)
 
     def allow(self, hosts: list[str]) -> None:
         """Add to the network's allowlist, on the word of a person."""

@@ -75,6 +75,7 @@ class Spawned:
             return
         if kind == "started":
             self.pid, self.fds = content["pid"], fds
+            self.box.release_when_idle()
         elif kind == "result":
             self.box.end(self.connection, content)
             self.result = self.box.judge(self._order, content).result
@@ -82,6 +83,16 @@ class Spawned:
     def signal(self, number: int, reach: str) -> None:
         if not self.is_over:
             self.connection.signal(number, reach)
+
+    def with_end(self, input: bytes | str | None) -> bytes:
+        """Closing a terminal's input does not end it, but Ctrl-D at the start of a line does."""
+        data = api.as_bytes("input", input)
+        return data + b"\x04" * self.pty * (1 if data[-1:] in (b"", b"\n") else 2)
+
+    def let_go(self, fd: int) -> None:
+        """Before an output is closed that a background process may still write to."""
+        if not self.pty:
+            self.box.discard([fd])
 
     def resize(self, terminal: int, rows: int, columns: int) -> None:
         if not self.pty:
@@ -145,6 +156,12 @@ class Process:
             return io.TextIOWrapper(file, "utf-8", "replace", write_through=True)
         return stream
 
+    def __del__(self) -> None:
+        for stream in self.stdout, self.stderr:
+            if stream and not stream.closed:
+                self._spawned.let_go(stream.fileno())
+                stream.close()
+
     def __enter__(self) -> Self:
         return self
 
@@ -195,7 +212,7 @@ class Process:
         """Send `input`, read the output until the command has ended, and return both streams."""
         deadline = _Deadline(timeout)
         if self._input is None:
-            self._input = memoryview(api.as_bytes("input", input))
+            self._input = memoryview(self._spawned.with_end(input))
         streams = {1: self.stdout, 2: self.stderr}
         reading = {number: s for number, s in streams.items() if s and not s.closed}
         for stream in *reading.values(), *([] if self.stdin.closed else [self.stdin]):
@@ -204,7 +221,10 @@ class Process:
             running = self._is_running()  # a background process may keep the pipes open
             self._feed()
             for number, stream in list(reading.items()):
-                if not self._collect(number, stream, whole=not running):
+                more = self._collect(number, stream, whole=not running)
+                if more and not running:
+                    self._spawned.let_go(stream.fileno())
+                if not (more and running):
                     reading.pop(number).close()
             if not running:
                 break

@@ -66,8 +66,8 @@ class Shelf:
         """A plan that was made for its like, if making it again would give the same."""
         for stock in list(self._stocks):
             if stock.blueprint and stock.blueprint.is_like(blueprint):
-                holds = plan.still_holds(stock.prepared, blueprint.policy)
-                return (stock.prepared, stock.request) if holds else None
+                prepared = plan.renew(stock.prepared, blueprint.effective)
+                return (prepared, stock.request) if prepared else None
         return None
 
     def stock(

@@ -153,6 +153,8 @@ class _Run:
             transaction = None
             if known := (self._shelf or reserve.recent).unchanged(blueprint):
                 prepared, request = known
+                if prepared.hold:
+                    stack.enter_context(prepared.hold)
             else:
                 prepared, transaction = plan_with_workspace(blueprint, front, stack)
                 request = blueprint.request(prepared)

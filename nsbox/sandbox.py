@@ -17,7 +17,6 @@ from nsbox.result import Change, Commit, Result
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 READ_LIMIT = "64m"
-INTERRUPTED = "an exception ended its sandbox"
 
 
 class Sandbox:
@@ -31,7 +30,7 @@ class Sandbox:
 
     The arguments are those of `nsbox.run`. Its limits cover all commands together, apart from
     `timeout`, `cpu_time` and `max_output`. Leaving the block commits, unless by an exception.
-    Safe to use from many threads.
+    After `lifetime` it ends by itself. Safe to use from many threads.
     """
 
     def __init__(
@@ -40,10 +39,11 @@ class Sandbox:
         tool: str | None = None,
         approve: Approve = (),
         on_event: OnEvent = None,
+        lifetime: float | str | None = None,
         **settings: Any,
     ) -> None:
         blueprint = Blueprint(layers.resolve(settings), tool, approve, on_event)
-        self._box = lasting.Lasting(blueprint, runner.Front())
+        self._box = lasting.Lasting(blueprint, runner.Front(), lifetime)
         self._spawned: list[Process] = []  # dropping a handle must not kill its server
         self.id = self._box.id
         weakref.finalize(self, self._box.abandon)
@@ -54,7 +54,7 @@ class Sandbox:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        report(self._close(INTERRUPTED if error else None), error)
+        report(self._close(why_keep(error)), error)
 
     def close(self) -> Commit:
         """Kill what still runs, and commit. Calling it again returns the same."""
@@ -159,9 +159,15 @@ def read_limit(limit: object) -> int:
     return 1 << 60 if size is None else int(size)
 
 
+def why_keep(error: BaseException | None) -> str | None:
+    """Whether leaving a block like this withholds the changes."""
+    in_order = error is None or (isinstance(error, SystemExit) and not error.code)
+    return None if in_order else "an exception ended its sandbox"
+
+
 def report(commit: Commit, error: BaseException | None) -> None:
     """On leaving a block, nobody gets the commit to look at."""
-    if commit.apply_error and error:
+    if commit.apply_error and isinstance(error, Exception | KeyboardInterrupt):
         error.add_note(f"nsbox: {commit.apply_error}")
     elif commit.apply_error:
         warnings.warn(f"nsbox: {commit.apply_error}", RuntimeWarning, stacklevel=3)

@@ -28,6 +28,7 @@ _AT_A_LIMIT = {
     "open_files": "the command seems to have run out of open files",
 }
 _OTHER_ENDINGS = {
+    "lifetime": "the sandbox reached the end of its lifetime",
     "disk_space": "the disk that holds the workspace's changes is nearly full",
     "path_length": "the command made a path longer than the kernel can open",
 }

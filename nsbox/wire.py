@@ -109,6 +109,7 @@ class Plan(TypedDict):
     hostname: str
     root: list[Op]
     masks: list[Op]
+    hidden: list[bytes]  # in a staged workspace, whether or not they exist
     show_cgroup: bool
     shares_nothing: bool  # no file or port of the user's, so its teardown concerns nobody
     stamp: str  # differs if the files that its binds show may have been replaced
@@ -147,7 +148,7 @@ class Request(TypedDict):
     witness: Witness
     lasting: bool
     order: Order | None  # for one that is not lasting, unless it is prepared ahead
-    expires: float | None  # how long it then waits for its order
+    expires: float | None  # how long it then waits for its order, or how long a lasting one lasts
 
 
 class Job(TypedDict):
@@ -155,6 +156,7 @@ class Job(TypedDict):
 
     isolated: bool
     lasting: bool
+    hidden: list[bytes]
     moulded: bool  # then `root` is only what the mould has left to do
     own_network: bool
     network: Any
@@ -201,5 +203,5 @@ class Outcome(TypedDict):
     warnings: list[str]
     chain_head: str
     fallback: str | None  # why some default limits are weaker than usual
-    idle_after: int | None  # if no process is left in a lasting sandbox: how many orders it has had
+    idle_after: int | None  # if a lasting sandbox has no process left: how many orders it has had
     network: dict[str, Any]

@@ -99,6 +99,7 @@ def test_async_spawn():
         await process.stdin.drain()
         assert (await process.stdout.readline(), process.returncode) == (b"got 1\n", None)
         assert await process.communicate(b"rest") == (b"", b"rest")
+        assert await (await box.spawn("sleep 200 & echo a")).communicate() == (b"a\n", b"")
         terminal = await box.spawn("read a; stty size", pty=True)
         terminal.resize(5, 7)
         terminal.stdin.write(b"\n")

@@ -186,6 +186,79 @@ def test_an_edit_on_the_host_shows_after_a_checkpoint_and_is_not_overwritten(wor
     assert contents(workspace) == {"new": "host", "both": "host"}
 
 
+def test_an_edit_on_top_of_one_that_it_has_seen_is_no_conflict(workspace):
+    outside("mkdir d e; echo 0 | tee seen early d/a e/a", cwd=workspace)
+    with nsbox.Sandbox(workspace=workspace) as box:
+        box.run("echo box | tee -a early d/a e/a")
+        outside("echo host | tee -a seen early d/b e/a", cwd=workspace)
+        mark = box.checkpoint()
+        box.checkpoint()
+        box.rollback(mark)
+        box.run("echo box >> seen; rm -r d e")
+        box.checkpoint()
+        left = {change.path for change in box.commit().changes if not change.applied}
+    assert left == {"early", "e", "e/a"}
+    assert contents(workspace) == {"seen": "0\nhost\nbox", "early": "0\nhost"}
+
+
+@both_modes
+def test_a_file_whose_folder_the_host_removed_does_not_come_back(workspace, mode):
+    outside("mkdir d; echo 0 > d/a", cwd=workspace)
+    with nsbox.Sandbox(workspace=workspace, workspace_mode=mode) as box:
+        box.run("echo 1 >> d/a")
+        shutil.rmtree(workspace / "d")
+        assert "changed outside" in box.commit().apply_error
+    assert not (workspace / "d/a").exists()
+
+
+@both_modes
+def test_what_was_rolled_back_is_no_change(workspace, mode):
+    outside("echo 0 | tee f g", cwd=workspace)
+    with nsbox.Sandbox(workspace=workspace, workspace_mode=mode) as box:
+        mark = box.checkpoint()
+        for _ in range(2):
+            box.run("echo 1 > f; rm g")
+            box.rollback(mark)
+        outside("echo host > f; rm g", cwd=workspace)
+        assert box.commit() == nsbox.Commit([], None, [])
+
+
+@both_modes
+def test_a_hidden_path_stays_hidden_whatever_the_host_makes_of_it(workspace, mode):
+    outside("echo s | tee target removed retyped; ln -s target link", cwd=workspace)
+    names = "link", "removed", "retyped", "later"
+    with pytest.warns(RuntimeWarning, match="nothing to hide"):
+        box = nsbox.Sandbox(
+            workspace=workspace, workspace_mode=mode, hidden=[workspace / n for n in names]
+        )
+    with box:
+        outside("rm link removed retyped; mkdir retyped", cwd=workspace)
+        outside("echo s | tee link later retyped/a shown", cwd=workspace)
+        box.rollback()
+        assert box.run("grep -rl s .").stdout == b"./shown\n"
+        outside("echo s > removed", cwd=workspace)
+        box.commit()
+        assert box.run("grep -rl s .").stdout == b"./shown\n"
+
+
+@pytest.mark.parametrize("left", ["background", "spawned", "failed"])
+def test_the_workspace_comes_free_without_another_call(workspace, left):
+    with nsbox.Sandbox(workspace=workspace) as box:
+        if left == "failed":
+            with pytest.raises(nsbox.SetupError):
+                box.run("true", cwd="nowhere")
+        else:
+            box.run("sleep 0.2 &") if left == "background" else box.spawn("true")
+        assert nsbox.run("touch a", workspace=workspace).ok
+
+
+def test_exiting_with_success_commits(workspace):
+    with pytest.raises(SystemExit), nsbox.Sandbox(workspace=workspace) as box:  # noqa: PT012
+        box.run("touch a")
+        sys.exit(0)
+    assert os.listdir(workspace) == ["a"]
+
+
 def test_an_idle_sandbox_holds_up_no_other_writer(workspace, monkeypatch):
     monkeypatch.setattr(pending, "PATIENCE", 0.2)
     with nsbox.Sandbox(workspace=workspace) as box, nsbox.Sandbox(workspace=workspace) as other:
@@ -196,6 +269,7 @@ def test_an_idle_sandbox_holds_up_no_other_writer(workspace, monkeypatch):
         assert "nothing was committed" in box.commit().apply_error
         assert box.run("cat a b").stdout == b"1\n2\n"
         process.kill(), process.wait()
+        monkeypatch.setattr(pending, "PATIENCE", 100)
         assert box.commit().apply_error is None
         assert other.read_file("b") == b"2\n"
 

@@ -64,12 +64,15 @@ def test_signals_reach_the_command_and_a_dead_exec_takes_it_along():
     assert inside("true").returncode == 0
 
 
-def test_a_violation_ends_it_and_frees_the_name(workspace, probe):
+def test_a_violation_ends_it_and_frees_the_name(workspace, probe, state):
     cli("start", "dev", "-w", workspace, "--ro", f"{probe}:/probe", "--max-violations", "1")
     done = inside("sh", "-c", f"touch a; /probe calls {call('mount')}")
     assert (done.returncode, os.listdir(workspace)) == (159, [])
     assert "CRITICAL" in done.stderr
     assert "nsbox changes show" in done.stderr
+    eventually((state / "sandboxes/dev.ended").exists)
+    assert "dev has ended" in refusal("stop", "dev")
+    assert "called mount" in refusal("exec", "--in", "dev", "true")
     eventually(lambda: cli("start", "dev").returncode == 0)
 
 

@@ -224,6 +224,7 @@ def test_spawn_gives_a_terminal(box):
     assert [process.stdout.readline().strip() for _ in range(2)] == ["", "30 100"]
     process.stdin.write("\x03")
     assert (process.wait(), process.stdout.read()) == (130, "^C")
+    assert box.spawn("wc -c", pty=True).communicate("x")[0] == b"x1\r\n"
 
 
 @pytest.mark.cgroups
@@ -300,7 +301,8 @@ def test_files_are_read_and_written_as_the_sandbox_sees_them(workspace):
             (lambda: box.read_file("new/a", limit="1m"), errno.EFBIG),
             (lambda: box.write_file("fifo", "x"), errno.ENXIO),
             (lambda: box.write_file("/usr/x", "x"), errno.EROFS),
-            (lambda: box.write_file("/tmp/big", data * 2), errno.ENOSPC),
+            (lambda: box.write_file("/tmp/big", data * 2), errno.EFBIG),
+            (lambda: box.write_file("new/a", data * 2), errno.EFBIG),
         ]:
             with pytest.raises(OSError, check=lambda error, code=code: error.errno == code):
                 work()
@@ -332,6 +334,25 @@ def test_no_path_or_link_leads_to_the_host(workspace, tmp_path, mode):
                 box.write_file(path, "overwritten")
         assert box.read_file("hidden") == b""
     assert canary.read_text() == (workspace / "hidden").read_text() == "secret"
+
+
+def test_a_lifetime_ends_it_and_its_changes_are_committed(workspace):
+    with nsbox.Sandbox(workspace=workspace, lifetime="3s") as box:
+        result = box.run("touch a; sleep 200")
+        assert (result.status, result.exit_code) == ("timeout", 124)
+        assert "lifetime" in result.reason
+        with pytest.raises(nsbox.SandboxError, match="lifetime"):
+            box.run("true")
+    assert os.listdir(workspace) == ["a"]
+
+
+@pytest.mark.parametrize("communicate", [True, False])
+def test_what_a_spawned_command_leaves_behind_can_go_on_writing(box, communicate):
+    box.run("mkfifo go done")
+    process = box.spawn("(read x < go; head -c 1M /dev/zero && echo > done) &")
+    process.communicate() if communicate else process.wait()
+    del process
+    assert box.run("echo > go; read x < done").ok
 
 
 def test_level_0_is_refused():

@@ -30,11 +30,17 @@ class _Talking(runner.Front):
 @options.with_settings
 @click.command("start")
 @click.argument("name")
+@click.option("--lifetime", metavar="TIME", help="Stop it after this long. [default: none]")
 @click.option("--tool", metavar="NAME", help="Name what is run, so that an escape attempt bars it.")
 @click.option("--approve", multiple=True, metavar="WHAT", help=approvals.HELP)
 @options.as_json
 def start(
-    name: str, tool: str | None, approve: tuple[str, ...], as_json: bool, **flags: Any
+    name: str,
+    lifetime: str | None,
+    tool: str | None,
+    approve: tuple[str, ...],
+    as_json: bool,
+    **flags: Any,
 ) -> None:
     """Start a sandbox that lasts until `nsbox stop`.
 
@@ -46,7 +52,7 @@ def start(
     """
     remote.path_of(name, "lock")
     blueprint = Blueprint(layers.resolve(options.given(flags), flags=True), tool, approve)
-    sandbox_id = keeper.start(name, blueprint, _Talking())
+    sandbox_id = keeper.start(name, blueprint, _Talking(), lifetime)
     if as_json:
         show_json({"name": name, "id": sandbox_id})
 
@@ -118,7 +124,7 @@ def clean(as_json: bool) -> int:
 
     stopped, status = [], 0
     before = survey.running()
-    for name in remote.names():
+    for name in remote.names("lock"):
         try:
             _stop(name, commit=False)
         except SandboxError:  # its keeper is dead
@@ -127,6 +133,8 @@ def clean(as_json: bool) -> int:
         except Error as error:
             say(str(error))
             status = REFUSED
+    for name in remote.names("ended"):
+        os.unlink(remote.path_of(name, "ended"))
     for each in before:
         with suppress(psutil.NoSuchProcess):
             each.init.kill()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import errno
 import os
+import resource
 import stat
 
 from nsbox.linux.paths import READ_SAFELY, is_on_proc, open_without_magic
@@ -26,11 +27,23 @@ def perform(line: int, action: str, cwd: bytes, path: bytes, limit: int) -> int:
         if not os.path.lexists(folder := os.path.dirname(path) or b"/"):
             os.makedirs(folder, exist_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
+        _check_room(folder, path, limit)
         os.ftruncate(target := _regular(open_without_magic(path, flags)), 0)
         _copy(0, target, limit)
     except OSError as error:
         return error.errno or errno.EIO
     return 0
+
+
+def _check_room(folder: bytes, path: bytes, size: int) -> None:
+    """So that a write that is bound to fail leaves the old content."""
+    if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < size:
+        raise OSError(errno.EFBIG, "")
+    exists = os.path.exists(path)
+    disk = os.statvfs(path if exists else folder)
+    room = disk.f_bavail * disk.f_frsize + (os.stat(path).st_blocks * 512 if exists else 0)
+    if disk.f_blocks and not disk.f_flag & os.ST_RDONLY and size > room:
+        raise OSError(errno.ENOSPC, "")
 
 
 def _regular(fd: int) -> int:

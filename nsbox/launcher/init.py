@@ -83,7 +83,9 @@ class _Init:
         self._quota = Quota(job, list(place.scratch.values()), place.stage, place.proc)
         self._occupied = self._over = False
         staged = (op for op in job["root"] if op[0] == "bind" and op[4] == "stage")
-        self._workspace = next((remount.Workspace(op[1], op[3], place.proc) for op in staged), None)
+        self._workspace = next(
+            (remount.Workspace(op[1], op[3], place.proc, job["hidden"]) for op in staged), None
+        )
 
     def serve(self) -> None:
         children = process.signalfd(signal.SIGCHLD)
@@ -195,8 +197,7 @@ class _Init:
         cpu, blocks = used.ru_utime + used.ru_stime, (used.ru_inblock, used.ru_oublock)
         usage = now - command.began, cpu, blocks[0] * 512, blocks[1] * 512
         full = [os.fsdecode(path) for path, fd in self._place.scratch.items() if _is_full(fd)]
-        left = int(self._occupied)
-        self._control.report("ended", command.number, status, left, *usage, *exec_error, *full)
+        self._control.report("ended", command.number, status, *usage, *exec_error, *full)
 
 
 def _await_file_clock(stage: Stage | None) -> None:

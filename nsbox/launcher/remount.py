@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import errno
 import os
+import stat
 
+from nsbox.channel import close_all
 from nsbox.launcher import root
 from nsbox.launcher.steps import step
 from nsbox.linux import mounts
@@ -12,8 +14,8 @@ from nsbox.linux.paths import open_exact
 
 
 class Workspace:
-    def __init__(self, path: bytes, flags: int, proc: int) -> None:
-        self.path, self._flags, self._proc = path, flags, proc
+    def __init__(self, path: bytes, flags: int, proc: int, hidden: list[bytes]) -> None:
+        self.path, self._flags, self._proc, self._hidden = path, flags, proc, hidden
         self._inner: list[tuple[bytes, int | None, int]] = []  # path, mount or None to pin, flags
 
     def unmount(self, alone: bool) -> bool:
@@ -21,17 +23,18 @@ class Workspace:
         table = self._table()
         below = sorted(path for path in table if path.startswith(self.path + b"/"))
         # Mounts within it would have to come off first, which would bare what they guard.
-        if below and not alone:
+        if (below or self._hidden) and not alone:
             return False
         device, top, _ = table[self.path]
         carried: tuple[bytes, ...] = ()
         for path in below:
             if path.startswith(carried):
                 continue
+            flags = mounts.RDONLY if table[path][2] else 0
             if table[path][:2] == (device, top.rstrip(b"/") + path[len(self.path) :]):
-                self._inner.append((path, None, mounts.RDONLY if table[path][2] else 0))
+                self._inner.append((path, None, flags))
             else:
-                self._inner.append((path, mounts.clone_path(path), 0))
+                self._inner.append((path, mounts.clone_path(path), flags))
                 carried += (path + b"/",)
         try:
             mounts.unmount(self.path, lazily=alone)
@@ -42,13 +45,22 @@ class Workspace:
         return True
 
     def mount(self, tree: int) -> None:
+        """The host may have made, replaced or removed what is to be guarded."""
+        inner, self._inner = self._inner, []
         with step("mount", self.path):
+            count = len(self._hidden) + len(inner)
+            blanks = root.blanks(self.path, count) if count else ([], [])
             root.cover(open_exact(self.path), tree, self._flags)
-        for path, inner, flags in self._inner:
+        hidden = list(self._hidden)
+        for path, carried, flags in inner:
             with step("protect", path):
-                target = open_exact(path, os.O_PATH | os.O_NOFOLLOW)
-                root.cover(target, mounts.clone_tree(target) if inner is None else inner, flags)
-        self._inner = []
+                if not _put_back(path, carried, flags):
+                    hidden.append(path)
+        top = open_exact(b"/")
+        for path in hidden:
+            with step("hide", path):
+                root.hide(top, path, lambda folder: blanks[folder].pop())
+        close_all([top, *blanks[0], *blanks[1]])
 
     def _table(self) -> dict[bytes, tuple[bytes, bytes, bool]]:
         """For each mount point, of its top mount: the device, the root, whether it is read-only."""
@@ -65,6 +77,28 @@ class Workspace:
                 if _unescape(row[4]) == path:
                     table[path] = row[2], _unescape(row[3]), row[5].startswith(b"ro")
         return table
+
+
+def _put_back(path: bytes, carried: int | None, flags: int) -> bool:
+    """False if a read-only mount no longer fits there. Only a pin can simply be left out."""
+    try:
+        target = open_exact(path, os.O_PATH | os.O_NOFOLLOW)
+    except OSError:
+        if carried is None and not flags:
+            return True
+        if carried is None or not flags:
+            raise
+        os.close(carried)
+        return False
+    if carried is not None and flags:
+        kinds = {stat.S_IFMT(os.fstat(fd).st_mode) for fd in (carried, target)}
+        if len(kinds) > 1:
+            close_all([carried, target])
+            return False
+    root.cover(
+        target, mounts.clone_tree(target) if carried is None else carried, flags * (carried is None)
+    )
+    return True
 
 
 def _unescape(field: bytes) -> bytes:

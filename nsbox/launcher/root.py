@@ -12,6 +12,8 @@ from nsbox.linux.paths import is_folder, open_beneath, open_exact, open_in_root
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from nsbox.wire import Op, Stage
 
 
@@ -172,14 +174,10 @@ class _Builder:
         self.pin(path, RDONLY)
 
     def mask(self, path: bytes) -> None:
-        try:
-            target = open_in_root(self.root, path)
-        except (FileNotFoundError, NotADirectoryError):
-            return
-        if os.path.samestat(os.fstat(target), os.fstat(self.root)):
-            raise OSError(errno.EINVAL, "It is the root")
-        empty = mounts.clone_tree(self._scaffold, b"folder" if is_folder(target) else b"file")
-        cover(target, empty, RDONLY | NOEXEC)
+        hide(self.root, path, self._blank)
+
+    def _blank(self, folder: bool) -> int:
+        return mounts.clone_tree(self._scaffold, b"folder" if folder else b"file")
 
     def _mount_foreign(self, tree: int, path: bytes) -> None:
         self._mount(tree, path)
@@ -219,6 +217,29 @@ class _Builder:
         if (parent := self._own_folder(above)) is None:
             raise OSError(errno.ENOENT, _NOT_OURS)
         return parent, name
+
+
+def hide(root: int, path: bytes, blank: Callable[[bool], int]) -> None:
+    """`blank` gives the mount of an empty folder, or else of an empty file."""
+    try:
+        target = open_in_root(root, path)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    if os.path.samestat(os.fstat(target), os.fstat(root)):
+        raise OSError(errno.EINVAL, "It is the root")
+    cover(target, blank(is_folder(target)), RDONLY | NOEXEC)
+
+
+def blanks(free: bytes, count: int) -> tuple[list[int], list[int]]:
+    """After the pivot: that many empty files, and folders. `free` is a folder to work on."""
+    scaffold, top = _new_scaffold(free)
+    files, folders = (
+        [mounts.clone_tree(scaffold, n) for _ in range(count)] for n in (b"file", b"folder")
+    )
+    mounts.unmount(free, lazily=True)
+    os.close(top)
+    os.close(scaffold)
+    return files, folders
 
 
 def cover(target: int, tree: int, flags: int) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from nsbox import client, runner
+from nsbox import client, runner, state
 from nsbox.audit.log import is_at
 from nsbox.blueprint import Blueprint
 from nsbox.channel import Channel, close_all
@@ -50,14 +50,14 @@ def vacate(name: str, lock: int) -> None:
     os.close(lock)
 
 
-def start(name: str, blueprint: Blueprint, front: runner.Front) -> str:
+def start(name: str, blueprint: Blueprint, front: runner.Front, lifetime: str | None) -> str:
     """Leave a keeper behind, and return its sandbox's id. Only for a process with one thread."""
     blueprint.admit(front.ask)
     ours, theirs = Channel.pair()
     if os.fork() == 0:
         try:
             ours.close()
-            _keep(name, blueprint, front, theirs)
+            _keep(name, blueprint, front, lifetime, theirs)
             client.stop_all()
         finally:
             os._exit(0)
@@ -72,7 +72,9 @@ def start(name: str, blueprint: Blueprint, front: runner.Front) -> str:
     return str(sandbox_id)
 
 
-def _keep(name: str, blueprint: Blueprint, front: runner.Front, starter: Channel) -> None:
+def _keep(
+    name: str, blueprint: Blueprint, front: runner.Front, lifetime: str | None, starter: Channel
+) -> None:
     # Whoever waits for a descriptor of the starter's to close must not wait for the sandbox.
     os.closerange(3, starter.fileno())
     os.closerange(starter.fileno() + 1, 2**31 - 1)
@@ -84,7 +86,7 @@ def _keep(name: str, blueprint: Blueprint, front: runner.Front, starter: Channel
             if (lock := claim(name)) is None:
                 raise SandboxError(f"a sandbox is already named {name}; see `nsbox ps`")
             blueprint.name = name
-            keeper = _Keeper(name, Lasting(blueprint, front))
+            keeper = _Keeper(name, Lasting(blueprint, front, lifetime))
         except (Error, OSError) as error:
             starter.send(("", str(error)))
             return
@@ -97,7 +99,8 @@ def _keep(name: str, blueprint: Blueprint, front: runner.Front, starter: Channel
             os.dup2(nothing, fd)
         starter.send((keeper.box.id, None))
         starter.close()
-        keeper.serve()
+        if last_words := keeper.serve():
+            state.write(remote.path_of(name, "ended"), last_words.encode())
     finally:
         if lock is not None:
             vacate(name, lock)
@@ -108,8 +111,9 @@ class _Keeper:
         self.box = box
         self._untrusted = shares.untrusted_folders(box.blueprint.policy.filesystem)
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with suppress(FileNotFoundError):
-            os.unlink(remote.path_of(name, "socket"))
+        for ending in "socket", "ended":
+            with suppress(FileNotFoundError):
+                os.unlink(remote.path_of(name, ending))
         with remote.address(name) as path:
             self._listener.bind(path)
         self._listener.listen(128)
@@ -117,7 +121,8 @@ class _Keeper:
         self._stoppers: list[Channel] = []  # they wait until the name is free
         self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
-    def serve(self) -> None:
+    def serve(self) -> str | None:
+        """Returns why the sandbox ended, unless someone asked for that and so has been told."""
         signal.set_wakeup_fd(self._wake)
         for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
             signal.signal(number, lambda *_: None)
@@ -130,9 +135,14 @@ class _Keeper:
                 if self._listener.fileno() in ready:
                     self._accept()
         self._listener.close()
-        self.box.close(_KEPT)
+        commit = self.box.close(_KEPT)
         for thread in self._threads:
             thread.join(5)
+        return (
+            None
+            if self._stoppers
+            else "; ".join(filter(None, [self.box.ended, commit.apply_error]))
+        )
 
     def _accept(self) -> None:
         with self._listener.accept()[0] as peer:

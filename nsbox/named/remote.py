@@ -25,9 +25,9 @@ def path_of(name: str, ending: str) -> str:
     return os.path.join(state.folder("sandboxes"), f"{name}.{ending}")
 
 
-def names() -> list[str]:
+def names(ending: str) -> list[str]:
     found = os.listdir(state.folder("sandboxes"))
-    return sorted(name.removesuffix(".lock") for name in found if name.endswith(".lock"))
+    return sorted(name.rpartition(".")[0] for name in found if name.endswith(f".{ending}"))
 
 
 @contextmanager
@@ -62,6 +62,11 @@ class Remote:
                 client.connect(path)
         except (FileNotFoundError, ConnectionRefusedError):
             client.close()
+            with (
+                suppress(FileNotFoundError),
+                open(path_of(name, "ended"), encoding="utf-8") as file,
+            ):
+                raise SandboxError(f"{name} has ended: {file.read()}") from None
             raise SandboxError(f"no sandbox is named {name}; see `nsbox ps`") from None
         self._channel = Channel(client.detach())
         self.send((PROTOCOL, *request))

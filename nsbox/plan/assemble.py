@@ -15,6 +15,7 @@ from nsbox.errors import PolicyError, SetupError
 from nsbox.linux import calls, kernelfs
 from nsbox.linux.process import NAMESPACES
 from nsbox.plan import environment, guards, network, system
+from nsbox.plan.paths import rebase, within
 from nsbox.plan.shares import Shares
 from nsbox.policy import values
 from nsbox.policy.layers import Effective
@@ -93,6 +94,7 @@ def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
         "hostname": process.hostname,
         "root": [],
         "masks": [],
+        "hidden": [],
         "show_cgroup": False,
         "shares_nothing": False,
         "stamp": "",
@@ -152,11 +154,12 @@ def _stamp(
         return None
     if plan["network"] and policy.network.publish:
         return None
-    sources = [*filter(None, [rootfs]), *(shown.source for shown in shares.shown)]
-    infos = [os.stat(source) for source in sources]
-    return *_surroundings(), *(
-        n for info in infos for n in (info.st_dev, info.st_ino, info.st_ctime_ns)
-    )
+    return _identify([*filter(None, [rootfs]), *(shown.source for shown in shares.shown)])
+
+
+def _identify(sources: list[str]) -> tuple[object, ...]:
+    infos = map(os.stat, sources)
+    return *_surroundings(), *((info.st_dev, info.st_ino, info.st_ctime_ns) for info in infos)
 
 
 def _surroundings() -> tuple[object, ...]:
@@ -165,11 +168,28 @@ def _surroundings() -> tuple[object, ...]:
     return os.stat("/etc").st_mtime_ns, _umask(), os.sched_getaffinity(0), *homes
 
 
+def _is_simple(prepared: Prepared, policy: Policy) -> bool:
+    simple = policy.process.env_mode == "clean" and "/" not in policy.syscalls.profile
+    return simple and prepared.plan["shares_nothing"]
+
+
 def still_holds(prepared: Prepared, policy: Policy) -> bool:
     """Whether its policy would give this plan again, if that can be told at a glance."""
-    simple = policy.process.env_mode == "clean" and "/" not in policy.syscalls.profile
-    simple = simple and prepared.plan["shares_nothing"] and not prepared.hold
-    return simple and prepared.stamp == _surroundings()
+    return _is_simple(prepared, policy) and prepared.stamp == _surroundings()
+
+
+def renew(prepared: Prepared, effective: Effective) -> Prepared | None:
+    """The same, for a plan that may have an image, and then needs a new hold on it."""
+    if not (prepared.hold and _is_simple(prepared, effective.policy)):
+        return prepared if still_holds(prepared, effective.policy) else None
+    from nsbox.plan.image import choose
+
+    image = choose(effective)  # which checks its name and its signature anew
+    assert image
+    if (prepared.enforced["image"], prepared.stamp) == (image.label, _identify([image.rootfs])):
+        return prepared._replace(hold=image.hold)
+    image.hold.close()
+    return None
 
 
 def is_quick(policy: Policy) -> bool:
@@ -213,6 +233,12 @@ def _add_root(
     masks = guards.place(shares, tree, protected)
     plan["root"] = tree.operations()
     plan["masks"] = [("mask", os.fsencode(path)) for path in [*system.proc_masks(), *masks]]
+    if shares.workspace:
+        top, dest = shares.workspace.real, shares.workspace_dest
+        pairs = map(os.path.split, map(os.path.abspath, files.hidden))
+        names = [os.path.join(os.path.realpath(folder), name) for folder, name in pairs]
+        inside = [*masks, *(rebase(name, top, dest) for name in names if within(name, top))]
+        plan["hidden"] = [os.fsencode(path) for path in inside if path.startswith(f"{dest}/")]
     plan["show_cgroup"] = tree.mount_over("/sys/fs/cgroup") is None
 
 

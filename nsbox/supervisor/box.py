@@ -177,6 +177,7 @@ class Box:
             "hostname": plan["hostname"],
             "root": [*root, *plan["masks"]],
             "moulded": moulded,
+            "hidden": plan["hidden"],
             "stage": plan["stage"],
             "quota": (plan["limits"]["max_total_size"], plan["limits"]["max_inodes"]),
             "command": plan["command"],

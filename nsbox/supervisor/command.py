@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import os
+import select
 import signal
 import time
 from collections.abc import Callable
@@ -41,13 +42,15 @@ class Command:
         self._listener = Listener(box.violations, self.findings, self.scope)
         self._label = {} if self._alone else {"command": number}  # in its audit records
         self._tag = b""
+        self._filter: int | None = None
+        self._when_gone: Callable[[], None] = lambda: None
         self._stop_pending = False
         self._early_signals: list[tuple[int, str]] = []
         self._prepared_in = -1
         self.order: wire.Order | None = None
         self.outbox: Outbox | None = None  # from the order until the answer
         self.channel: Channel | None = None
-        self.may_have_run = self.was_killed = self.was_spare = self.left_others = False
+        self.may_have_run = self.was_killed = self.was_spare = False
         self.began: float | None = None
         self.ended_by: str | None = None
         self.outcome: wire.Outcome | None = None
@@ -153,13 +156,29 @@ class Command:
     def owns(self, proc: int, pid: int) -> bool:
         return bool(self._tag and trees.carries(proc, pid, self._tag))
 
+    def is_gone(self) -> bool:
+        """Whether the last of its processes has been reaped, on which its filter hangs up."""
+        if self._filter is None:
+            return True
+        poller = select.poll()
+        poller.register(self._filter, select.POLLHUP)
+        return bool(poller.poll(0))
+
     def when_gone(self, then: Callable[[], None]) -> None:
-        """Once the last of its processes has been reaped."""
-        self._listener.when_unused(then)
+        if self._filter is None:
+            then()
+        else:
+            self._when_gone = then
+
+    def _on_gone(self) -> None:
+        self._filter = None
+        self._when_gone()
 
     def on_report(self, kind: str, fields: list[str], fds: list[int]) -> None:
         if kind == "listener":
-            self._listener.listen(*fds)
+            (self._filter,) = fds
+            self._listener.listen(self._filter)
+            self._listener.when_unused(self._on_gone)
         elif kind == "started":
             self._on_started(float(fields[0]), int(fields[1]), fields[2], fds)
         elif kind == "stopped":
@@ -188,12 +207,12 @@ class Command:
             self.outbox.send(("started", facts), ends)
 
     def _on_ended(self, fields: list[str]) -> None:
-        status, occupied, wall, cpu, read, written, exec_status, exec_error, *full = fields
+        status, wall, cpu, read, written, exec_status, exec_error, *full = fields
         usage: dict[str, float | None] = {"wall_time": float(wall), "cpu_time": float(cpu)}
         usage |= {"io_read": int(read), "io_write": int(written)}
         outcome = self._finish(int(status), usage)
         outcome["exec_status"], outcome["exec_error"] = int(exec_status), exec_error
-        outcome["full"], self.left_others = full, occupied == "1"
+        outcome["full"] = full
         swept = outcome["ended_by"] or (self.order and self.order["sweep"])
         if swept and not (self._alone or self.was_killed):
             self.was_killed = True

@@ -33,6 +33,7 @@ class Lasting(Box):
         self._spare: Command | None = None
         self._orders, self._last_order = 0, 0.0
         self._asking: list[Channel] = []  # those who wait for init to mount or unmount
+        self._awaiting: list[Channel] = []
         self._discarding: set[int] = set()
         self._violation: dict[str, Any] | None = None
 
@@ -45,6 +46,8 @@ class Lasting(Box):
         self.witness.standing = len(self.witness.warnings)
         facts = {"enforced": self.limits.enforced, "fallback": self.limits.fallback_warning()}
         self.outbox.send(("ready", facts))
+        if lifetime := self._request["expires"]:
+            self.scope.after("expire", lifetime, lambda: self._close("lifetime"))
 
     def _on_request(self, message: tuple[Any, ...], fds: list[int]) -> None:
         if message[0] == "discard":
@@ -127,12 +130,9 @@ class Lasting(Box):
             command.scope.after("pad", rest, partial(self._answer_for, command))
             return
         assert command.outcome
-        others = [c for c in self.commands.values() if c is not command and c.may_have_run]
-        if not command.left_others:  # as init saw it, which may not have started the latest
-            others = [each for each in others if each.outbox]
-        if not (others or (command.left_others and not command.was_killed)):
-            command.outcome["idle_after"] = self._orders
         command.record_end()
+        idle = command.is_gone() and self._is_idle(apart_from=command)
+        command.outcome["idle_after"] = self._orders if idle else None
         self._send(command, ("result", command.outcome))
         self.discard(command.streams.release())
         command.when_gone(partial(self._forget, command))
@@ -145,9 +145,24 @@ class Lasting(Box):
     def _forget(self, command: Command, tries: int = _REMOVAL_TRIES) -> None:
         self.commands.pop(command.number, None)
         command.close()
+        if self._awaiting:  # not at once, as a lost command may be about to get another try
+            self.scope.after("idle", 0, self._tell_of_idleness)
         if not command.cgroup.remove() and tries:  # or else it goes with the sandbox's
             again = partial(self._forget, command, tries - 1)
             self.scope.after(f"remove {command.number}", _REMOVAL_RETRY, again)
+
+    def _is_idle(self, apart_from: Command | None = None) -> bool:
+        return not any(
+            each.may_have_run for each in self.commands.values() if each is not apart_from
+        )
+
+    def on_await_idleness(self, channel: Channel) -> None:
+        self._awaiting.append(channel)
+        self._tell_of_idleness()
+
+    def _tell_of_idleness(self) -> None:
+        while self._awaiting and self._is_idle():
+            _reply(self._awaiting.pop(), ("done", self._orders))
 
     def discard(self, pipes: list[int]) -> None:
         """Keep reading what a background process writes, or it would die of SIGPIPE."""
@@ -210,7 +225,7 @@ class Lasting(Box):
                     command.findings.listed.append(self._violation)
                 command.ended_by = cause or command.ended_by
                 command.cut_short()
-        self.settle("closed", None)
+        self.settle("closed", cause)
 
     def _conclude(self, kind: str, content: Any) -> None:
         output: dict[str, bytes] = {}
@@ -221,12 +236,12 @@ class Lasting(Box):
                 output = command.streams.captured()
                 self._send(command, ("result", command.outcome))
             self._send(command, ("error", (why, command.may_have_run)))
-        for channel in self._asking:
+        for channel in *self._asking, *self._awaiting:
             _reply(channel, ("error", (why, False)))
         close_all(list(self._discarding))
         self.witness.destroyed(output, **({} if kind == "closed" else {"error": why}))
         if kind == "closed":
-            content = {"violation": self._violation, "alert": self.witness.alert}
+            content = {"cause": content, "violation": self._violation, "alert": self.witness.alert}
             content |= {"warnings": self.witness.warnings, "chain_head": self.witness.chain.head}
         self.outbox.send((kind, content))
 

@@ -49,6 +49,10 @@ class History:
 
     # An idle sandbox lets others apply their changes, and then mounts afresh before it goes on.
 
+    @property
+    def is_held(self) -> bool:
+        return self._held and self._transaction.overlay
+
     def release(self) -> None:
         """No process is left in the sandbox."""
         if self._held:

@@ -14,7 +14,7 @@ from nsbox.channel import Channel
 from nsbox.errors import SetupError
 from nsbox.helper import Helper
 from nsbox.linux import process
-from nsbox.workspace import apply, scan, showing, snapshots, stages
+from nsbox.workspace import apply, epochs, scan, showing, snapshots, stages
 from nsbox.workspace.store import ChangeSet
 
 
@@ -24,6 +24,7 @@ def _jobs(last_try: bool) -> dict[str, Callable[..., Any]]:
         "scan": scan.journal,
         "apply": lambda changes, force: apply.carry_out(changes, force, last_try),
         "diff": showing.diff,
+        "advance": epochs.advance,
         "snapshot": snapshots.take,
         "restore": snapshots.restore,
         "preview": snapshots.preview,

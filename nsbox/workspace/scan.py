@@ -1,7 +1,8 @@
 """Turning a stage into the journal of steps that would make the workspace like it.
 
 The cost follows what was touched. An entry of the host's whose ctime is later than the start of the
-run was changed by someone else, so a step that would lose that change is held as a conflict.
+run (see `epochs`) was changed by someone else, so a step that would lose that change is held as a
+conflict.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 
 from nsbox.workspace import gitindex, protect
 from nsbox.workspace.copying import MODE, can_copy, same
+from nsbox.workspace.epochs import Epochs
 from nsbox.workspace.folder import Folder, is_dir, join
 from nsbox.workspace.stages import Copy, Upper
 from nsbox.workspace.store import ChangeSet, Step, signature
@@ -25,7 +27,7 @@ Task = Iterator["Step | Task"]
 def journal(changes: ChangeSet) -> None:
     with Folder(changes.files) as stage, Folder(changes.workspace) as host:
         scanner = _Scanner(changes, stage, host)
-        steps, tasks = [], [scanner.folder("", os.fstat(stage.fd), os.fstat(host.fd), False)]
+        steps, tasks = [], [scanner.folder("", os.fstat(stage.fd), os.fstat(host.fd), False, 0)]
         while tasks:
             item = next(tasks[-1], None)
             if isinstance(item, Step):
@@ -45,30 +47,40 @@ class _Scanner:
     def __init__(self, changes: ChangeSet, stage: Folder, host: Folder) -> None:
         self._changes, self._stage, self._host = changes, stage, host
         self._source = Upper(changes, stage, host) if changes.overlay else Copy(changes, stage)
+        self._epochs = Epochs(changes)
         self._suspects: list[str] = []  # folders whose old entries may have been moved in
         self.lost_on_the_host: set[str] = set()  # copied up from an entry that is not there
 
-    def _changed(self, old: os.stat_result | None) -> bool:
-        return old is not None and old.st_ctime_ns > self._changes.since
+    def _folder_changed(self, path: str, old: os.stat_result | None) -> bool:
+        return old is not None and old.st_ctime_ns > self._epochs.of_folder(path)
 
     def _conflict(self, path: str, old: os.stat_result | None) -> str | None:
         foreign = (old is None or can_copy(old)) and not self._source.is_original(path, old)
         suspect = old is not None and any(path.startswith(f"{top}/") for top in self._suspects)
-        return CONFLICT if self._changed(old) or foreign or suspect else None
+        changed = old is not None and old.st_ctime_ns > self._epochs.of_entry(path)
+        return CONFLICT if changed or foreign or suspect else None
 
     def folder(
-        self, path: str, new: os.stat_result, old: os.stat_result | None, replaced: bool
+        self,
+        path: str,
+        new: os.stat_result,
+        old: os.stat_result | None,
+        replaced: bool,
+        stirred: int,
     ) -> Task:
-        """`old` is the host's folder there, if it has one."""
-        touched, busy = self._source.touched(path), self._changed(old)
+        """`old` is the host's folder there, if any. `stirred` is the ctime of the nearest above."""
+        touched, busy = self._source.touched(path), self._folder_changed(path, old)
+        stirred = old.st_ctime_ns if old else stirred
         # Only a rename or a chmod, not a new entry, gives a folder a ctime that is not its mtime.
         handled = busy and old is not None and old.st_ctime_ns != old.st_mtime_ns
         # Two new folders of one name merge: the command never saw the host's.
-        newborn = busy and self._host.born(path) > self._changes.since
+        newborn = busy and self._host.born(path) > self._epochs.of_folder(path)
         replaced = (replaced or touched.replaced) and not newborn
         if self._changes.overlay and path and busy:
-            moved_here = handled and self._changed(self._host.stat(path.rpartition("/")[0]))
-            self._suspects += [path] if moved_here or replaced else []
+            above = path.rpartition("/")[0]
+            moved_here = handled and self._folder_changed(above, self._host.stat(above))
+            recent = old is not None and old.st_ctime_ns > self._epochs.of_entry(path)
+            self._suspects += [path] if moved_here or (replaced and recent) else []
 
         deleted = touched.deleted
         if replaced and old:
@@ -79,10 +91,14 @@ class _Scanner:
         for name, info in touched.present.items():
             child = join(path, name)
             there = self._host.stat(child) if old else None
-            lost = busy and not there and stat.S_ISREG(info.st_mode) and info.st_nlink == 1
-            if lost and self._source.was_copied_up(child):
+            lost = not there and stat.S_ISREG(info.st_mode) and info.st_nlink == 1
+            if (
+                lost
+                and stirred > self._epochs.of_entry(child)
+                and self._source.was_copied_up(child)
+            ):
                 self.lost_on_the_host.add(child)
-            yield self._entry(child, info, there, replaced)
+            yield self._entry(child, info, there, replaced, stirred)
 
         mode = new.st_mode & MODE
         if old and mode != old.st_mode & MODE:
@@ -101,7 +117,12 @@ class _Scanner:
             return gitindex.digest(file.fileno()) == self._changes.git_index
 
     def _entry(
-        self, path: str, new: os.stat_result, old: os.stat_result | None, replaced: bool
+        self,
+        path: str,
+        new: os.stat_result,
+        old: os.stat_result | None,
+        replaced: bool,
+        stirred: int,
     ) -> Task:
         kind = "modified" if old else "added"
         if not can_copy(new):
@@ -111,7 +132,7 @@ class _Scanner:
                 yield self._removal(path, old, "deleted", None)
             return
         if is_dir(new) and is_dir(old):
-            yield self.folder(path, new, old, replaced)
+            yield self.folder(path, new, old, replaced, stirred)
             return
         hold = self._conflict(path, old)
         if old and self._is_refreshed_index(self._stage, path, new):
@@ -123,7 +144,7 @@ class _Scanner:
             old = None
         if is_dir(new):
             yield Step("mkdir", path, kind, hold=hold)
-            yield self.folder(path, new, None, replaced)
+            yield self.folder(path, new, None, replaced, stirred)
             return
         # Maybe it was only opened for writing, or another run has written the same.
         comparable = old and (hold or new.st_mtime_ns == old.st_mtime_ns)

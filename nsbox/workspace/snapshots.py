@@ -14,12 +14,13 @@ import time
 from contextlib import suppress
 
 from nsbox import state
-from nsbox.workspace import copying, scan, showing, stages
+from nsbox.workspace import copying, epochs, scan, showing, stages
 from nsbox.workspace.folder import Folder, is_dir, join, remove_tree
 from nsbox.workspace.store import ChangeSet
 
 Entries = dict[str, os.stat_result]
 _CLOCK_REALTIME_COARSE = 5
+_COPIED = "copied.json"
 
 
 def take(live: ChangeSet, folder: str, previous: str | None) -> None:
@@ -36,9 +37,7 @@ def take(live: ChangeSet, folder: str, previous: str | None) -> None:
             mirror.make(path, info, earlier if known.get(path) == _origin(info) else None)
         for path in reversed(entries):
             mirror.finish(path, entries[path])
-    if not live.overlay:
-        with suppress(FileExistsError):
-            os.link(f"{live.folder}/copied.json", f"{folder}/copied.json")
+    _share(epochs.FILE if live.overlay else _COPIED, live.folder, folder)
     _save_origins(folder, entries)
 
 
@@ -59,7 +58,30 @@ def restore(live: ChangeSet, folder: str) -> None:
         for path in sorted(stale | {path.rpartition("/")[0] for path in stale}, reverse=True):
             if path in saved:
                 mirror.finish(path, saved[path])
-        _save_origins(folder, _walk(target))
+        restored = _walk(target)
+    if not live.overlay:
+        _note_originals(live, folder, known, restored)
+    _share(epochs.FILE if live.overlay else _COPIED, folder, live.folder)
+    _save_origins(folder, restored)
+
+
+def _share(name: str, source: str, target: str) -> None:
+    """These files are only ever replaced, never written to."""
+    with suppress(FileNotFoundError):
+        os.unlink(f"{target}/{name}")
+    with suppress(FileNotFoundError):
+        os.link(f"{source}/{name}", f"{target}/{name}")
+
+
+def _note_originals(
+    live: ChangeSet, folder: str, known: dict[str, list[int]], restored: Entries
+) -> None:
+    """What was untouched at the checkpoint is so again, although it may be another inode."""
+    inodes = state.load(f"{folder}/{_COPIED}")["inodes"]
+    for path, (inode, ctime) in known.items():
+        if path in restored and stages.is_as_copied(inodes.get(path), inode, ctime, live):
+            inodes[path] = [restored[path].st_ino, inodes[path][1], restored[path].st_ctime_ns]
+    state.save(f"{folder}/{_COPIED}", {"inodes": inodes})
 
 
 def preview(

@@ -55,6 +55,12 @@ def owners(changes: ChangeSet, to_host: bool) -> Owners | None:
     return Owners(inside, outside) if to_host else Owners(outside, inside)
 
 
+def is_opaque(changes: ChangeSet, stage: Folder, path: str) -> bool:
+    return (
+        stage.attribute(path, ("trusted." if changes.sandbox_user else "user.") + _OPAQUE) == b"y"
+    )
+
+
 def scan_would_write(changes: ChangeSet) -> bool:
     """Whether the stage has a renamed folder, which reading it as an `Upper` fills in."""
     pending = [""] if changes.overlay and changes.sandbox_user else []
@@ -122,6 +128,11 @@ class Upper:
                         os.utime(fd, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+def is_as_copied(entry: list[int] | None, inode: int, ctime: int, changes: ChangeSet) -> bool:
+    """`entry` is from copied.json. It has a ctime of its own if a rollback has put it back."""
+    return entry is not None and entry[0] == inode and ctime <= max(changes.copied, *entry[2:], 0)
+
+
 class Copy:
     """In a copy, an entry is untouched if it is still the inode that was made, and as old."""
 
@@ -139,7 +150,7 @@ class Copy:
         changed = [
             path
             for path, info in found.items()
-            if self._inodes.get(path, [0])[0] != info.st_ino or info.st_ctime_ns > changes.copied
+            if not is_as_copied(self._inodes.get(path), info.st_ino, info.st_ctime_ns, changes)
         ]
         # Renaming a folder moves one name of a file, and does not touch the file's other names.
         moved = {found[path].st_ino for path in changed if not is_dir(found[path])}

@@ -4,6 +4,7 @@ record.json     the fields of ChangeSet, with the journal once there is one
 withheld        an empty file, so that a run need not read the records of such sets
 files/          the overlay's upper layer, or the copy
 copied.json     for a copy: the inode of each entry as it was made, and of its original
+epochs.json     for an overlay that was mounted again: see `epochs`
 origins.json    for a checkpoint: see `snapshots`
 """
 

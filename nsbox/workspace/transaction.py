@@ -103,6 +103,7 @@ class Transaction:
         if self.overlay:
             remove_tree(work := os.path.join(self.changes.folder, "work"))
             state.make_private(work)
+            self._stage["since"] = perform("advance", self.changes, self.work.locks.fd)
         else:
             self.work.locks.unmount(self._workspace)
         return self._stage
