@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import posixpath
+import re
 import reprlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -48,10 +49,7 @@ def decode(content: bytes | None) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise PolicyError("not UTF-8; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
-        cut = error.msg == "Extra data" or error.pos == len(error.doc)
-        hint = "; each job takes exactly one line" if cut else ""
-        cause = error.msg.removesuffix(" at")
-        raise PolicyError(f"not valid JSON at column {error.pos + 1}: {cause}{hint}") from None
+        raise PolicyError(f"not valid JSON at column {error.pos + 1}: {_cause(error)}") from None
     except RecursionError:
         raise PolicyError("nested too deeply") from None
     except ValueError:
@@ -59,6 +57,19 @@ def decode(content: bytes | None) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise PolicyError(str(values.expected("one JSON object on each line", fields)))
     return fields
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos], error.doc[error.pos :]
+    if before.endswith("\r"):
+        return "a line ends in CR alone; save the file with LF or CRLF"
+    if rest.startswith(("#", "//", "/*")):
+        return "JSON has no comments"
+    if re.match(r",\s*[}\]]", rest) or (before.rstrip().endswith(",") and rest[:1] in ("}", "]")):
+        return "JSON allows no trailing comma"
+    if error.msg == "Extra data" or not rest or error.doc.strip() == "]":
+        return "each job takes exactly one line, with no array around them"
+    return error.msg.removesuffix(" at")
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
