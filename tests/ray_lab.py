@@ -23,7 +23,14 @@ from nsbox.cgroups import layout
 ADDRESSES = {"head": "203.0.113.1", "second": "203.0.113.2"}  # from a range for documentation
 CPUS = {"head": 1, "second": 2}
 PORT = 6379
-RAY = str(Path(sys.executable).with_name("ray"))
+# Ray finds a process's address by aiming a socket at a public one, unless it takes the host for a
+# lone desktop. `ray start` would then refuse to join a cluster, so it is told its address.
+RAY = """
+import ray._private.ray_constants, ray._private.services, ray.scripts.scripts
+ray._private.ray_constants.ENABLE_RAY_CLUSTER = True
+ray._private.services.node_ip_address_from_perspective = lambda address=None: {!r}
+ray.scripts.scripts.main()
+"""
 
 
 def isolate():
@@ -36,8 +43,20 @@ def isolate():
     outside(["mount", "-t", "tmpfs", "lab", "/dev/shm"])
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_TMPDIR="/dev/shm")
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
-    os.environ.update(RAY_health_check_initial_delay_ms="0", RAY_health_check_period_ms="300")
-    os.environ.update(RAY_memory_monitor_refresh_ms="0")
+    # With reporting off, the head would still ask which cloud it is in, and report that it is off.
+    (Path.home() / "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.update(RAY_USAGE_STATS_REPORT_URL="unused:", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    # A lost node is to be noticed soon, and a slow one is to be given time.
+    os.environ.update(RAY_health_check_period_ms="300", RAY_memory_monitor_refresh_ms="0")
+    for name in "raylet_start_wait_time_s", "worker_register_timeout_seconds":
+        os.environ[f"RAY_{name}"] = str(PATIENCE)
+    for name in "health_check_timeout_ms", "agent_register_timeout_ms":
+        os.environ[f"RAY_{name}"] = str(PATIENCE * 1000)
+
+
+def attempts_to_get_out():
+    names, counts = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
+    return int(counts[names.index("OutNoRoutes")])
 
 
 def start_node(folder, name, before, options):
@@ -46,7 +65,8 @@ def start_node(folder, name, before, options):
     config = f'[process]\nhostname = "{name}"\n[ceilings]\nmemory = "200m"\n'
     (home / "nsbox" / "config.toml").write_text(config)
     env = {"XDG_CONFIG_HOME": str(home), "NSBOX_STATE_DIR": str(home / "state"), "OF_NODE": name}
-    argv = [RAY, "start", "--block", "--disable-usage-stats", f"--num-cpus={CPUS[name]}", *options]
+    argv = [sys.executable, "-c", RAY.format(ADDRESSES[name]), "start", "--block", *options]
+    argv += ["--disable-usage-stats", f"--num-cpus={CPUS[name]}"]
     argv += [f"--node-ip-address={ADDRESSES[name]}", f"--object-store-memory={80 << 20}"]
     with open(home / "log", "w") as log:
         return subprocess.Popen(
@@ -128,7 +148,7 @@ def run_batch(folder, second):
     seen["stderr"] = batch.communicate(timeout=PATIENCE)[1]
     created = {node: events(folder, node, "SANDBOX_CREATED") for node in CPUS}
     seen["supervisors"] = {node: len({e["supervisor"] for e in created[node]}) for node in CPUS}
-    return {**seen, "status": batch.returncode}
+    return {**seen, "status": batch.returncode, "attempts_to_get_out": attempts_to_get_out()}
 
 
 def main(folder):
