@@ -88,13 +88,17 @@ def events(folder, node, event):
     return [r["details"] for log in logs for r in whole_lines(log) if r["event"] == event]
 
 
+def cgroups_of(namespace):
+    """Those of the supervisors in that PID namespace."""
+    homes = (Path(home.path) for home in layout.discover().homes)
+    return [path for home in homes for path in home.glob(f"nsbox-{namespace.st_ino}-*")]
+
+
 def remove_cgroups(namespace):
-    """Those of the supervisors in that PID namespace, which have had no time to."""
-    for home in layout.discover().homes:
-        for top in Path(home.path).glob(f"nsbox-{os.fstat(namespace).st_ino}-*"):
-            for path, _, _ in os.walk(top, topdown=False):
-                eventually(lambda path=path: not Path(path, "cgroup.procs").read_text())
-                os.rmdir(path)
+    for top in cgroups_of(os.fstat(namespace)):
+        for path, _, _ in os.walk(top, topdown=False):
+            eventually(lambda path=path: not Path(path, "cgroup.procs").read_text())
+            os.rmdir(path)
 
 
 def run_batch(folder, second):
@@ -146,6 +150,7 @@ def run_batch(folder, second):
     second.wait(PATIENCE)
     (gates / "second").touch()
     seen["stderr"] = batch.communicate(timeout=PATIENCE)[1]
+    seen["cgroups_left"] = len(cgroups_of(os.stat("/proc/self/ns/pid")))
     created = {node: events(folder, node, "SANDBOX_CREATED") for node in CPUS}
     seen["supervisors"] = {node: len({e["supervisor"] for e in created[node]}) for node in CPUS}
     return {**seen, "status": batch.returncode, "attempts_to_get_out": attempts_to_get_out()}

@@ -40,7 +40,7 @@ def test_two_nodes_of_which_one_is_lost(tmp_path):
 
     assert seen["written_while_full"] == 0  # the bad line after the ten jobs had not been read
     assert [by_id[f"lost-{n}"]["stdout"] for n in range(10)] == ["head\n"] * 10
-    assert (seen["status"], seen["attempts_to_get_out"]) == (1, 0)
+    assert (seen["status"], seen["attempts_to_get_out"], seen["cgroups_left"]) == (1, 0, 0)
     assert seen["stderr"].endswith("nsbox: 18 jobs: 16 exited (15 ok), 2 error\n")
 
 

@@ -10,9 +10,10 @@ import logging
 import math
 import select
 import socket
+import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -20,7 +21,7 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from nsbox import __version__, runner
+from nsbox import __version__, client, runner
 from nsbox.batch import portable
 from nsbox.batch.engine import Engine
 from nsbox.batch.jobs import Job
@@ -31,14 +32,17 @@ from nsbox.interleave import Interleaver
 
 _RETRIES = 5  # lost nodes or workers that one job outlives
 _GLANCE = 0.02  # seconds between looks at the input, for which Ray cannot wait
-_CONNECTING = 10.0
+_HEEDING = 0.1  # seconds until a running job notices that the batch has stopped
+_CONNECTING = _CLOSING = 10.0
 _RECOUNT = 2.0  # seconds between looks at the size of the cluster
 
 
 class _Node:
     def __init__(self, terms: portable.Terms, at_once: int) -> None:
+        self._address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call, unused-ignore]
         # An actor that fails to start would look lost, and its jobs would be tried again.
         self._engine: Engine | Error
+        self._closing, self._busy, self._change = False, 0, threading.Condition()
         try:
             if terms.version != __version__:
                 raise SetupError(f"it has nsbox {__version__}, and the caller {terms.version}")
@@ -49,16 +53,36 @@ class _Node:
             self._engine = error
 
     def run(self, job: Job) -> Record | Error:
+        with self._change:
+            self._busy += 1
         try:
-            if isinstance(self._engine, Error):
-                raise self._engine
-            with closing(Interleaver[Record]()) as running:
-                running.add(self._engine.steps(job))
-                while not (ends := running.wait()):
-                    pass
-            return ends[0]
+            return self._attend(job)
         except Error as error:
-            return SetupError(f"on the node {socket.gethostname()}: {error}")
+            return SetupError(f"on the node {self._address} ({socket.gethostname()}): {error}")
+        finally:
+            with self._change:
+                self._busy -= 1
+                self._change.notify_all()
+
+    def close(self) -> None:
+        """Ray would kill the supervisor too, which could then close no audit chain or cgroup."""
+        with self._change:
+            self._closing = True
+            self._change.wait_for(lambda: not self._busy)
+        if isinstance(self._engine, Engine):
+            self._engine.close()
+        client.stop_all()
+
+    def _attend(self, job: Job) -> Record:
+        if isinstance(self._engine, Error):
+            raise self._engine
+        with closing(Interleaver[Record]()) as running:
+            while not self._closing:
+                if not running:
+                    running.add(self._engine.steps(job))
+                if ends := running.wait(within=_HEEDING):
+                    return ends[0]
+        raise SetupError("the batch has stopped")
 
 
 # A worker serves one batch. If it has made the actor, that lives only while it keeps the handle.
@@ -73,7 +97,7 @@ def _find_or_make_actor(terms: portable.Terms, share: float) -> Any:
         name=f"nsbox-{node}",
         get_if_exists=True,
         num_cpus=0,  # the tasks hold them
-        max_concurrency=at_once,
+        max_concurrency=at_once + 1,  # and `close`
         enable_task_events=False,
         scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
     ).remote(terms, at_once)
@@ -138,8 +162,14 @@ class Cluster:
         return list(answers)
 
     def close(self) -> None:
-        """Ray ends the batch's actors, and their sandboxes end with them."""
-        ray.shutdown()
+        closed: list[Any] = []
+        try:
+            for name in ray.util.list_named_actors():
+                with suppress(ValueError, RayError):  # its node is lost
+                    closed.append(ray.get_actor(name).close.remote())
+            ray.wait(closed, num_returns=len(closed), timeout=_CLOSING)
+        finally:
+            ray.shutdown()
 
     def _resize(self) -> None:
         """Twice what can run: no node waits for work, and an autoscaler sees the demand."""

@@ -27,10 +27,6 @@ from nsbox.policy import layers
 from nsbox.policy.model import Policy
 
 
-class _Terminated(KeyboardInterrupt):
-    pass
-
-
 @options.with_settings
 @click.command("batch")
 @click.argument("path", metavar="JOBS.jsonl")
@@ -153,13 +149,20 @@ def _run(lines: Lines, workers: Workers, ledger: Ledger, output: Output, tally: 
     """Returns 0, or the exit status of a batch that has stopped early."""
     # A job's record has a note of its violation, which the library would raise as an alarm too.
     logging.getLogger("nsbox").addHandler(logging.NullHandler())
-    signal.signal(signal.SIGTERM, _terminate)
+    cause = signal.SIGINT
+
+    def terminate(number: int, frame: object) -> None:
+        nonlocal cause
+        cause = signal.SIGTERM
+        raise KeyboardInterrupt  # Ray would make one of any other exception
+
+    signal.signal(signal.SIGTERM, terminate)
     try:
         with closing(workers), closing(Bar(tally, lines.count, output.fd, say)) as bar:
             output.start()
             Flow(ledger, output, tally, bar).run(lines, workers)
-    except KeyboardInterrupt as interrupt:
-        return 128 + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
+    except KeyboardInterrupt:
+        return 128 + cause
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except Error as error:
@@ -168,7 +171,3 @@ def _run(lines: Lines, workers: Workers, ledger: Ledger, output: Output, tally: 
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     return 0
-
-
-def _terminate(number: int, frame: object) -> None:
-    raise _Terminated
