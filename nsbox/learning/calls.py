@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import marshal
-import struct
 
 from nsbox.policy.model import Policy
 from nsbox.seccomp import chain, compiler, names
@@ -20,9 +19,6 @@ BASELINE = (
     *("getpid", "gettid", "tgkill"),
     *("clock_gettime", "clock_getres", "gettimeofday", "time", "getcpu", "getrandom"),
 )
-_INSTRUCTION = struct.Struct("HBBI")
-_RETURN_ALLOW = 0x06, 0, 0, 0x7FFF_0000
-_JUMP = 0x05
 
 Conditions = list[tuple[int, str, int, int]]
 
@@ -47,9 +43,5 @@ def recording(program: bytes) -> bytes:
     """The same filter, but what it would allow goes to the supervisor, apart from the baseline."""
     # The recorder looks at a process as it exits, so that one call of the baseline goes there too.
     quiet = tuple(name for name in BASELINE if name != "exit_group")
-    code = list(_INSTRUCTION.iter_unpack(program))
-    for index, instruction in enumerate(code):
-        if instruction == _RETURN_ALLOW:
-            code[index] = _JUMP, 0, 0, len(code) - index - 1
     last = compiler.compile_chain((Filter("ENOSYS", (Rule(quiet, "allow"),)),))
-    return b"".join(_INSTRUCTION.pack(*instruction) for instruction in code) + last
+    return compiler.link(program, last)

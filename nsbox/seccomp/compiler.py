@@ -28,12 +28,21 @@ def compile_chain(chain: Chain) -> bytes:
     """
     program = _compile(chain[-1])
     for source in reversed(chain[:-1]):
-        code = list(_INSTRUCTION.iter_unpack(_compile(source)))
-        linked = (
-            (_JUMP, 0, 0, len(code) - index - 1) if instruction == _RETURN_ALLOW else instruction
-            for index, instruction in enumerate(code)
-        )
-        program = b"".join(_INSTRUCTION.pack(*instruction) for instruction in linked) + program
+        program = link(_compile(source), program)
+    return _within_bounds(program)
+
+
+def link(first: bytes, second: bytes) -> bytes:
+    """One program, in which whatever `first` would allow goes on to `second`."""
+    code = list(_INSTRUCTION.iter_unpack(first))
+    linked = (
+        (_JUMP, 0, 0, len(code) - index - 1) if instruction == _RETURN_ALLOW else instruction
+        for index, instruction in enumerate(code)
+    )
+    return _within_bounds(b"".join(_INSTRUCTION.pack(*each) for each in linked) + second)
+
+
+def _within_bounds(program: bytes) -> bytes:
     if len(program) > _LONGEST * _INSTRUCTION.size:
         raise PolicyError("the seccomp filter has too many rules for the kernel")
     return program
