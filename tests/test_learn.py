@@ -1,9 +1,14 @@
 """`nsbox learn`: each learned policy is replayed, and then shown to be tight."""
 
+import ctypes
 import errno
 import json
+import marshal
 import os
 import pty
+import select
+import signal
+import struct
 import subprocess
 from unittest import mock
 
@@ -15,7 +20,10 @@ import nsbox
 from nsbox import plan, runner
 from nsbox.learning import calls, lesson
 from nsbox.learning.draft import Draft
+from nsbox.learning.uses import Uses
+from nsbox.linux import seccomp
 from nsbox.policy import layers
+from nsbox.supervisor.recorder import Recorder
 
 pytest_plugins = ["network_fixtures"]
 
@@ -164,6 +172,39 @@ def test_an_ordinary_run_never_lets_a_call_through(probe):
     assert result.stdout != recorded.stdout
 
 
+@pytest.mark.parametrize("answers", [(True, True), (True, False), (False, True)])
+def test_memory_is_touched_only_while_the_call_waits(answers):
+    """After that the pid may be another process's, and the address another variable's."""
+    action = ctypes.create_string_buffer(struct.pack("QQ", 4096, 0))
+    uses, address = Uses(), ctypes.addressof(action)
+    recorder = Recorder(marshal.dumps({}), ({}, 0, {1: "rt_sigaction"}), uses.hear)
+    recorder.note(os.getpid(), 1, [signal.SIGCHLD, address], iter(answers).__next__)
+    assert bool(struct.unpack_from("QQ", action)[1]) == all(answers)
+    assert bool(uses.programs) == answers[0] and uses.syscalls == {"rt_sigaction"}
+
+
+def test_a_kernel_without_the_killable_wait_still_gets_the_filter():
+    old = OSError(errno.EINVAL, "an unknown flag")
+    with mock.patch.object(seccomp, "syscall", side_effect=[old, 3, 0]) as made:
+        seccomp.Handover(bytes(8), b"listener", 3).load(4, 0)
+    assert [each.args[2] for each in made.call_args_list[:2]] == [8 | 32, 8]
+
+
+def test_the_memory_limit_covers_a_reservation():
+    setup = lesson.arrange({"memory_reservation": "200m"}, (), None, False)
+    policy = Draft(setup, nsbox.run(["true"]), "/nowhere").document()
+    assert layers.resolve({"policy": policy}).policy.resources.memory >= 200 * MIB
+
+
+def test_a_name_that_was_only_looked_up_gains_no_port():
+    given = {"allow_hosts": ["*.db.test:5432", "web.test", "idle.test"], "allow_ports": ["8443"]}
+    setup = lesson.arrange(given, (), None, False)
+    setup.uses.looked_up |= {"a.db.test", "web.test"}
+    network = Draft(setup, nsbox.run(["true"]), "/nowhere").document()["network"]
+    assert network["allow_hosts"] == ["a.db.test:5432", "web.test"]
+    assert list(map(int, network["allow_ports"])) == [8443]
+
+
 def test_the_sandbox_is_carried_over_but_no_secret(learn, tmp_path, workspace, monkeypatch):
     (workspace / ".env").write_text("s3cret")
     (tmp_path / "data").write_text("shown")
@@ -237,6 +278,7 @@ def test_a_terminal_is_asked(answer, lab, tmp_path):
         with subprocess.Popen([*map(str, words)], **streams) as process:
             question = b""
             while not question.endswith(b"[y/N] "):
+                assert select.select([terminal], [], [], PATIENCE)[0], question
                 question += terminal.read(1024)
             assert b"any public host" in question and lab.seen("http") == []
             terminal.write(f"{answer}\n".encode())

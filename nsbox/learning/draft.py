@@ -26,7 +26,7 @@ _HEADROOM = {
     "open_files": (2, 128, 64),
 }
 _HOST_PATHS = "workspace", "rootfs", "python", "read_only", "read_write"
-_LEARNED = "seccomp", "syscall_mode", "executables", "network", "allow_hosts", "allow_ports"
+_LEARNED = "seccomp", "syscall_mode", "executables", "network", "allow_hosts"
 _NOT_CARRIED = *_LEARNED, "env", "cgroup_parent"
 _MOVES = "rename", "renameat", "renameat2", "link", "linkat"
 
@@ -148,7 +148,8 @@ class Draft:
         return "this kernel's Landlock would then stop files from moving between folders"
 
     def _network(self) -> None:
-        network, hosts = self._policy.network, self._uses.hosts()
+        network = self._policy.network
+        hosts = self._uses.hosts(network.allow_hosts)
         # Even a command that was only refused keeps the gateway: without one it fails otherwise.
         if not (hosts or self._uses.was_denied):
             own = [key for key in self.values if SETTINGS[key].section == "network"]
@@ -178,8 +179,11 @@ class Draft:
                 used[keyword] = None
         if None in (used["memory"], used["pids"]):
             self.notes.append("without a cgroup, memory, pids and CPU time are not all learned")
+        # A reservation above the limit is an error.
+        needed = {"memory": self._policy.resources.memory_reservation}
         for keyword, (factor, least, step) in _HEADROOM.items():
             if (amount := used[keyword]) is not None:
+                least = max(least, needed.get(keyword) or 0)
                 limit = math.ceil(max(amount * factor, least) / step) * step
                 self.values[keyword] = min(limit, self._most(keyword))
 

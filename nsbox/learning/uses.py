@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from nsbox.network import hosts
@@ -47,7 +48,11 @@ class Uses:
         else:
             setattr(self, kind, max(getattr(self, kind), value))
 
-    def hosts(self) -> list[str]:
-        """A name that was only looked up has no port, and has to resolve again."""
-        bare = self.looked_up - {host for host, _ in self.reached}
-        return sorted([*(hosts.join(*each) for each in self.reached), *bare])
+    def hosts(self, given: Iterable[str]) -> list[str]:
+        """A name that was only looked up has to resolve again, with no port that it lacked."""
+        rules = [hosts.pattern(each) for each in given if not each.startswith("@")]
+        found: set[tuple[str, int | None]] = {*self.reached}
+        for name in self.looked_up - {host for host, _ in self.reached}:
+            ports = {rule.port for rule in rules if rule.covers(name)}
+            found |= {(name, port) for port in ports or [None]}
+        return sorted(hosts.join(*each) for each in found)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import fcntl
 import select
 import struct
@@ -10,6 +11,9 @@ import struct
 from nsbox.linux.calls import syscall, words
 
 _SET_MODE_FILTER, _NEW_LISTENER = 1, 8
+# Once a call has been received, only a fatal signal ends its wait. So its memory holds still while
+# the supervisor looks at it, and it is not repeated and counted twice.
+_WAIT_KILLABLE_RECV = 32
 _CONTINUE = 1
 _RECEIVE, _SEND, _ID_VALID = 0xC0502100, 0xC0182101, 0x40082102
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
@@ -36,7 +40,13 @@ class Handover:
         self._header = words(0, 0, _address(vector), 1, _address(rights), len(rights), 0)
 
     def load(self, socket: int, secret: int) -> None:
-        listener = syscall("seccomp", _SET_MODE_FILTER, _NEW_LISTENER, self._program)
+        try:
+            flags = _NEW_LISTENER | _WAIT_KILLABLE_RECV
+            listener = syscall("seccomp", _SET_MODE_FILTER, flags, self._program)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # as before Linux 5.19
+                raise
+            listener = syscall("seccomp", _SET_MODE_FILTER, _NEW_LISTENER, self._program)
         if listener != self._listener:
             raise OSError(0, "the listener has an unexpected descriptor")
         syscall("sendmsg", socket, self._header, 0, 0, 0, secret)

@@ -32,6 +32,7 @@ _PATH_MAX = 4096
 _MOST_INTERPRETERS = 5
 _MOST_FACTS = 20_000
 _SPAWNING = "clone", "fork", "vfork"
+_INSPECTED = *_SPAWNING, "execve", "execveat", "exit_group", "rt_sigaction"
 
 
 class Recorder:
@@ -42,6 +43,7 @@ class Recorder:
         self._allowed, self._tell = marshal.loads(allowed), tell
         self._refusing, _, self._names = refusals
         self._told: set[tuple[str, object]] = set()
+        self._knows_launch = False
         self._began = time.clock_gettime_ns(_CLOCK_OF_FILES)
 
     def allows(self, number: int, values: list[int]) -> bool:
@@ -50,27 +52,34 @@ class Recorder:
             return False
         return any(response.matches(when, values) for when in self._allowed.get(number, ()))
 
-    def note(self, pid: int, number: int, values: list[int]) -> None:
-        name, is_first = self._names.get(number), not self._told
-        if name is None:  # a foreign profile has allowed it by its number
+    def note(self, pid: int, number: int, values: list[int], waits: Callable[[], bool]) -> None:
+        """`waits` tells whether the call is still waiting for its answer."""
+        if (name := self._names.get(number)) is None:  # a foreign profile allows it by its number
             return
         self._used("syscall", name)
-        if is_first:  # the launch's own exec does not come here
+        if name == "memfd_create" and not values[1] & _MFD_NOEXEC_SEAL:
+            self._used("unlistable", "it made a memfd, which a list of executables forbids")
+        elif name in _SPAWNING:
+            self._used("forks", name != "clone" or not values[0] & _CLONE_THREAD)
+        if name in _INSPECTED or not self._knows_launch:
+            with self._watching_programs(), _pinned(pid, waits) as task:
+                self._inspect(task, name, values, waits)
+
+    def _inspect(self, task: str, name: str, values: list[int], waits: Callable[[], bool]) -> None:
+        if not self._knows_launch:  # the launch's own exec does not come here
+            self._knows_launch = True
             with self._watching_programs():
-                self._program(pid, paths.AT_FDCWD, _launched_as(pid))
+                self._program(task, paths.AT_FDCWD, _launched_as(task))
         if name in ("execve", "execveat"):
             folder, address = values[:2] if name == "execveat" else (paths.AT_FDCWD, values[0])
             with self._watching_programs():
-                self._program(pid, (folder + 2**31) % 2**32 - 2**31, _string(pid, address))
-        elif name == "memfd_create" and not values[1] & _MFD_NOEXEC_SEAL:
-            self._used("unlistable", "it made a memfd, which a list of executables forbids")
+                self._program(task, (folder + 2**31) % 2**32 - 2**31, _string(task, address))
         elif name == "rt_sigaction" and values[0] == signal.SIGCHLD and values[1]:
-            _make_restarting(pid, values[1])
+            _make_restarting(task, values[1], waits)
         elif name in _SPAWNING:
-            self._used("forks", name != "clone" or not values[0] & _CLONE_THREAD)
-            self._used("tasks", _count_tasks(pid) + 1)
-        if name in (*_SPAWNING, "execve", "exit_group"):
-            self._used("open_files", _room_for_files(pid))
+            self._used("tasks", _count_tasks(task) + 1)
+        if name in (*_SPAWNING, "execve", "execveat", "exit_group"):
+            self._used("open_files", _room_for_files(task))
 
     def _used(self, kind: str, value: object) -> None:
         if kind in ("program", "built") and len(self._told) > _MOST_FACTS:
@@ -88,10 +97,10 @@ class Recorder:
         except (OSError, OverflowError):  # the process is gone, or the exec will fail as well
             pass
 
-    def _program(self, pid: int, folder: int, path: bytes) -> None:
+    def _program(self, task: str, folder: int, path: bytes) -> None:
         """The file that an exec names, and each interpreter that the kernel will go on to."""
         for _ in range(_MOST_INTERPRETERS):
-            with _opened_as(pid, folder, path) as link:
+            with _opened_as(task, folder, path) as link:
                 info, real = os.stat(link), os.readlink(link)
                 if not (stat.S_ISREG(info.st_mode) and info.st_mode & 0o111):
                     return
@@ -105,9 +114,21 @@ class Recorder:
 
 
 @contextmanager
-def _opened_as(pid: int, folder: int, path: bytes) -> Iterator[bytes]:
+def _pinned(pid: int, waits: Callable[[], bool]) -> Iterator[str]:
+    """Yields a path to the caller's folder in /proc, which no later owner of the pid takes over."""
+    fd = os.open(f"/proc/{pid}", os.O_PATH)
+    try:
+        if not waits():
+            raise ProcessLookupError
+        yield f"/proc/self/fd/{fd}"
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def _opened_as(task: str, folder: int, path: bytes) -> Iterator[bytes]:
     """Yields a link in /proc to the file that the process means by that path."""
-    own = b"/proc/%d/" % pid
+    own = f"{task}/".encode()
     start = own + (b"cwd" if folder == paths.AT_FDCWD else b"fd/%d" % folder)
     above, _, last = path.rpartition(b"/")
     if not path:
@@ -128,30 +149,31 @@ def _opened_as(pid: int, folder: int, path: bytes) -> Iterator[bytes]:
             os.close(fd)
 
 
-def _string(pid: int, address: int) -> bytes:
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+def _string(task: str, address: int) -> bytes:
+    with open(f"{task}/mem", "rb", buffering=0) as memory:
         return os.pread(memory.fileno(), _PATH_MAX, address).partition(b"\0")[0]
 
 
-def _launched_as(pid: int) -> bytes:
-    with open(f"/proc/{pid}/auxv", "rb") as file:
-        return _string(pid, dict(struct.iter_unpack("QQ", file.read())).get(_AT_EXECFN, 0))
+def _launched_as(task: str) -> bytes:
+    with open(f"{task}/auxv", "rb") as file:
+        return _string(task, dict(struct.iter_unpack("QQ", file.read())).get(_AT_EXECFN, 0))
 
 
-def _make_restarting(pid: int, action: int) -> None:
+def _make_restarting(task: str, action: int, waits: Callable[[], bool]) -> None:
     """Add SA_RESTART to a SIGCHLD handler that is being set.
 
     A signal interrupts the wait for this supervisor, so without it any call could fail with EINTR.
-    dash would lose a fork in most pipelines.
+    dash would lose a fork in most pipelines. The kernel shields only a call that has been received.
     """
-    with suppress(OSError, OverflowError, struct.error), open(f"/proc/{pid}/mem", "r+b", 0) as mem:
+    with suppress(OSError, OverflowError, struct.error), open(f"{task}/mem", "r+b", 0) as mem:
         handler, flags = struct.unpack("QQ", os.pread(mem.fileno(), 16, action))
-        if handler > signal.SIG_IGN and not flags & _SA_RESTART:
+        # If the call has been interrupted, that memory may hold something else by now.
+        if handler > signal.SIG_IGN and not flags & _SA_RESTART and waits():
             os.pwrite(mem.fileno(), struct.pack("Q", flags | _SA_RESTART), action + _SA_FLAGS_AT)
 
 
-def _count_tasks(pid: int) -> int:
-    count, proc = 0, f"/proc/{pid}/root/proc"
+def _count_tasks(task: str) -> int:
+    count, proc = 0, f"{task}/root/proc"
     with suppress(OSError):
         for name in os.listdir(proc):
             if name.isdigit() and name != "1":
@@ -160,7 +182,7 @@ def _count_tasks(pid: int) -> int:
     return count
 
 
-def _room_for_files(pid: int) -> int:
+def _room_for_files(task: str) -> int:
     """The size of the descriptor table, which only grows, and so has held the most there were."""
-    status = kernelfs.read_optional(f"/proc/{pid}/status") or ""
+    status = kernelfs.read_optional(f"{task}/status") or ""
     return int(status.partition("\nFDSize:")[2].partition("\n")[0] or 0)

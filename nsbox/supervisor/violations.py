@@ -9,7 +9,7 @@ import marshal
 import os
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from nsbox.audit.log import now
@@ -97,7 +97,7 @@ class Violations:
             return
         call, pid, number, values = waiting
         if "learning" in self._rules and self._recorder.allows(number, values):
-            self._recorder.note(pid, number, values)
+            self._recorder.note(pid, number, values, partial(seccomp.still_waiting, listener, call))
             seccomp.let_through(listener, call)
             return
         name, (_, code, kind, severity, why, hint) = response.refusal_of(
