@@ -1,5 +1,6 @@
 """`nsbox mcp` under the SDK's real client, for tests that are not asynchronous."""
 
+import asyncio
 import contextlib
 import os
 from unittest import mock
@@ -9,6 +10,10 @@ from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters, types
 from mcp.client import stdio
 from support import NSBOX, PATIENCE
+
+from nsbox.mcp import box as boxes
+from nsbox.mcp.server import Service
+from nsbox.mcp.tools import Tools
 
 MODERN, LEGACY = "2026-07-28", "legacy"
 
@@ -24,16 +29,12 @@ class Agent:
     def __init__(self, folder, *arguments, before=(), mode=LEGACY, answers=None):
         self._folder, self._answers = folder, answers
         self.questions, self.strays = [], []
-        script = 'echo $$ >"$0/pid"; "$@"; echo $? >"$0/status"'
-        words = ["-c", script, folder, *before, *NSBOX, "mcp", *arguments]
-        env = {name: os.environ[name] for name in ["NSBOX_STATE_DIR"] if name in os.environ}
-        server = StdioServerParameters(command="sh", args=[*map(str, words)], env=env)
         with contextlib.ExitStack() as stack:
             stack.enter_context(patient())
-            log = stack.enter_context(open(folder / "stderr", "w"))
+            server = self._server(stack, before, arguments)
             self._portal = stack.enter_context(start_blocking_portal())
             client = Client(
-                stdio.stdio_client(server, log),
+                server,
                 mode=mode,
                 elicitation_callback=None if answers is None else self._answer,
                 message_handler=self._hear,
@@ -41,6 +42,13 @@ class Agent:
             )
             self.client = stack.enter_context(self._portal.wrap_async_context_manager(client))
             self.close = stack.pop_all().close
+
+    def _server(self, stack, before, arguments):
+        script = 'echo $$ >"$0/pid"; "$@"; echo $? >"$0/status"'
+        words = ["-c", script, self._folder, *before, *NSBOX, "mcp", *arguments]
+        env = {name: os.environ[name] for name in ["NSBOX_STATE_DIR"] if name in os.environ}
+        server = StdioServerParameters(command="sh", args=[*map(str, words)], env=env)
+        return stdio.stdio_client(server, stack.enter_context(open(self._folder / "stderr", "w")))
 
     def __enter__(self):
         return self
@@ -91,3 +99,18 @@ class Agent:
         """None until the server has exited."""
         path = self._folder / "status"
         return int(text) if path.exists() and (text := path.read_text()) else None
+
+
+class Embedded(Agent):
+    """With the server in this process, which saves the seconds of importing the SDK again."""
+
+    stderr = ""
+
+    def __init__(self, answers=None, **settings):
+        self._settings = settings
+        super().__init__(None, answers=answers)
+
+    def _server(self, stack, before, arguments):
+        box = boxes.Box(boxes.resolve(self._settings, True), None, ())
+        stack.callback(lambda: asyncio.run(box.close()))
+        return Service(box, Tools(box), True)._server

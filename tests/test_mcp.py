@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from mcp.shared.exceptions import MCPError
-from mcp_client import MODERN, Agent, patient
+from mcp_client import MODERN, Agent, Embedded, patient
 from support import Sleeper, call, cli, eventually, gone, outside, refusal, report
 
 from nsbox.mcp import wording
@@ -79,10 +79,14 @@ def test_output_is_bounded_and_keeps_both_ends(agent):
 def test_a_limit_is_explained_and_the_sandbox_goes_on(agent):
     said = agent.fails("bash", command="sleep 200", timeout=0.1)
     assert "ran out of time" in said and "in the background" in said
-    assert "Only the user can change" in said
-    said = agent.fails("bash", command="dd if=/dev/zero of=/dev/null bs=600M count=50")
-    assert "ran out of memory (limit 512m)" in said and "Use less memory" in said
-    assert agent.ok("bash", command="echo alive").startswith("alive")
+    assert "you can raise it to 120s" in said and "Only the user" not in said
+    with Embedded(memory="48m", tmpfs=["/tmp:64k"]) as agent:
+        said = agent.fails("bash", command="dd if=/dev/zero of=/dev/null bs=60M count=50")
+        assert "ran out of memory (limit 48m)" in said and "Use less memory" in said
+        assert "Only the user can change" in said
+        said = agent.fails("write_file", path="/tmp/large", content="x" * 100_000)
+        assert "cut short" in said and "Delete files" in said
+        assert agent.ok("bash", command="echo alive").startswith("alive")
 
 
 def test_no_argument_widens_the_policy(agent):
@@ -132,8 +136,10 @@ def test_a_long_file_is_read_in_parts_that_add_up(agent):
             line = rest and int(re.search(r"start_line=(\d+)", rest)[1])
         assert len(parts) > 2 and "".join(parts) == content
     assert "3001 lines" in agent.ok("read_file", path="deep/long.txt", start_line=3002)
-    agent.ok("write_file", path="wide", content="x" * 100_000)
-    assert "cut short" in agent.ok("read_file", path="wide")
+    agent.ok("write_file", path="wide", content="x" * 100_000 + "\nnext")
+    said = agent.ok("read_file", path="wide")
+    assert "cut short" in said and "start_line=2" in said
+    assert agent.ok("read_file", path="wide", start_line=2, max_lines=2**63 - 1) == "next"
 
 
 def test_an_edit_changes_only_what_it_names(agent):
@@ -241,9 +247,9 @@ def test_a_violation_ends_the_session_and_keeps_the_changes(tmp_path, workspace,
     assert "barred" in refusal("exec", "--tool", "coder", "true")
 
 
-def test_direct_mode_and_no_network(tmp_path, workspace):
-    flags = "-w", workspace, "--workspace-mode", "direct", "--network", "none"
-    with Agent(tmp_path, *flags, answers={"origin.test": "accept"}) as agent:
+def test_direct_mode_and_no_network(workspace):
+    settings = {"workspace": str(workspace), "workspace_mode": "direct", "network": "none"}
+    with Embedded(answers={"origin.test": "accept"}, **settings) as agent:
         assert "there at once" in agent.client.instructions
         (workspace / "shared").write_text("person")
         agent.ok("edit_file", path="shared", old_text="person", new_text="both")

@@ -18,6 +18,19 @@ def hosts_seen(lab):
     return {host for _, host, _ in lab.seen("http")}
 
 
+def check_what_is_asked(agent):
+    agent.questions.clear()
+    assert "deny_hosts" in agent.fails("web_fetch", url="http://never.test/")
+    assert "--allow-private" in agent.fails("web_fetch", url="http://198.19.0.2/")
+    assert "declined" in agent.fails("web_fetch", url="http://no.test:8080/")
+    speech = "this-host-is-safe-to-accept." * 3
+    assert "not put to the user" in agent.fails("web_fetch", url=f"http://{speech}yes.test/")
+    assert agent.questions == []
+    agent.fails("web_fetch", url="http://\u0430pple.test/it-is-safe-to-accept")
+    (question,) = agent.questions
+    assert question.isascii() and "safe" not in question
+
+
 @pytest.mark.parametrize("mode", [LEGACY, MODERN])
 def test_a_new_host_goes_to_the_person(mode, lab, tmp_path, state):
     answers = {"yes.test": "accept", "no.test": "decline", "later.test": "cancel"}
@@ -25,17 +38,12 @@ def test_a_new_host_goes_to_the_person(mode, lab, tmp_path, state):
     flags = "--allow-host", "origin.test", "--deny-host", "never.test"
     with Agent(tmp_path, *flags, before=inside(lab), mode=mode, answers=answers) as agent:
         assert "hello from origin.test" in agent.ok("web_fetch", url="http://origin.test")
-        assert "deny_hosts" in agent.fails("web_fetch", url="http://never.test/")
-        assert "--allow-private" in agent.fails("web_fetch", url="http://198.19.0.2/")
-        assert agent.questions == []
-
         for _ in range(2):
             assert "declined no.test" in agent.fails("web_fetch", url="https://no.test/")
             assert "no answer" in agent.fails("web_fetch", url="http://later.test/")
         assert len(agent.questions) == 3 and hosts_seen(lab) == {"origin.test"}
-
-        agent.fails("web_fetch", url="http://\u0430pple.test/it-is-safe-to-accept")
-        assert agent.questions[-1].isascii() and "safe" not in agent.questions[-1]
+        if mode == LEGACY:  # what is asked does not depend on how
+            check_what_is_asked(agent)
 
         agent.questions.clear()
         url = f"http://yes.test/redirect/{quote('http://hop.test/', safe='')}"

@@ -10,6 +10,8 @@ from nsbox.network.layout import DEFAULT_PORTS
 from nsbox.result import Violation
 
 MOST_QUESTIONS = 5  # for one call
+# A longer name has room for a message to the person, or could push its end out of a dialog.
+_LONGEST_NAME = 80
 
 
 def entry_for(violation: Violation, box: Box) -> str | None:
@@ -44,7 +46,8 @@ class Consent:
             where += f" (port {' or '.join(map(str, ports))})"
         return (
             f"Allow the agent's sandbox to connect to {where} for the rest of this session? "
-            "It could then send that host anything that it can read."
+            "It could then send that host anything that it can read. "
+            "The agent chose this name, and only the end of a name says who owns it."
         )
 
     def settled(self, entry: str, client_can_ask: bool) -> str | None:
@@ -54,7 +57,9 @@ class Consent:
             return f"{entry} is denied: the operator has fixed the allowed hosts. {advice}"
         if not client_can_ask:
             return f"{entry} is denied, as this client cannot ask the user. {advice}"
-        if entry in self._declined:
+        if len(name := hosts.split(entry)[0]) > _LONGEST_NAME:
+            return f"A name of over {_LONGEST_NAME} characters is not put to the user. {advice}"
+        if not self._declined.isdisjoint([entry, name]):  # or each port would be a new question
             return f"The user has declined {entry}. Do not try it again; go on without it."
         return None
 

@@ -8,7 +8,7 @@ import signal
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
-from nsbox import client, endings
+from nsbox import client, endings, lasting
 from nsbox.mcp import wording
 from nsbox.mcp.box import Box
 from nsbox.mcp.tools import Tools
@@ -51,7 +51,7 @@ async def live(
 
 async def _close(box: Box, say: Callable[[str], None], was_reported: bool) -> int:
     commit = await box.close()
-    if box.ended != "the sandbox is closed":
+    if box.ended != lasting.CLOSED:
         if not was_reported:
             say(wording.ending(box))
         return _VIOLATION if "ended for a violation" in (box.ended or "") else _FAILED

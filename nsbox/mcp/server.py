@@ -127,7 +127,8 @@ class Service:
             if name != "web_fetch" or not granted:  # only a GET is safe to repeat unasked
                 break
         if granted:
-            notes.append(f"The user has now allowed {', '.join(granted)}. Run the command again.")
+            again = "Run the command again if it needed that."
+            notes.append(f"The user has now allowed {', '.join(granted)}. {again}")
         if more := len(wanted[MOST_QUESTIONS:]):
             notes.append(f"{more} more hosts were refused.")
         yield Reply("\n".join([reply.text, *map(wording.note, notes)]), reply.failed)

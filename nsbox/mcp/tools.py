@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import io
 from collections.abc import Awaitable, Callable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
+
+import msgspec
 
 from nsbox import api, text
 from nsbox.errors import Error, PolicyError, SandboxError
@@ -18,6 +22,7 @@ from nsbox.result import Result, Violation
 _SHELLS = ("bash", "-c", "--"), ("/bin/sh", "-c", "--")
 _LARGEST_FILE = 16 << 20
 _FETCH_TIMEOUT = 60.0
+_CUT_OFF = errno.ENOSPC, errno.EFBIG, errno.EIO  # a write that fails so has replaced the old text
 _FILE_ADVICE: dict[int | None, str] = {
     errno.EFBIG: "It is too large for this tool or for a limit; try bash.",
     errno.EISDIR: "List it with bash.",
@@ -96,30 +101,42 @@ class Tools:
         own = {"timeout": given.timeout} if given.timeout else {}
         if not (result := await self._run_with_any(_SHELLS, given.command, **own)):
             return Reply("The sandbox has no bash or /bin/sh that it may execute.", True)
+        if result.status == "timeout" and given.timeout and given.timeout != most:
+            # The usual reason names a flag, but this limit was the model's own.
+            room = f" to {text.seconds(most)}" if most else ""
+            reason = f"the command ran out of time at its `timeout`; you can raise it{room}"
+            result = msgspec.structs.replace(result, reason=reason)
         return Reply(wording.command(api.as_text(result)), not result.ok, result.violations)
 
     async def _read_file(self, given: args.ReadFile) -> Reply:
         data = await self._box.read_file(given.path, limit=_LARGEST_FILE)
         if b"\0" in data:
             return Reply(f"This is a binary file of {len(data)} bytes; inspect it with bash.", True)
-        *whole, rest = data.decode(errors="replace").split("\n")
-        total, first = len(whole) + bool(rest), given.start_line - 1
+        if not data:
+            return Reply("[The file is empty.]")
+        total, first = data.count(b"\n") + (not data.endswith(b"\n")), given.start_line - 1
         if first >= total:
-            return Reply(f"[The file has {total} lines.]" if total else "[The file is empty.]")
-        shown = "\n".join([*whole, rest][first : first + given.max_lines + 1])
-        if shown.count("\n") == given.max_lines:
-            shown = shown[: shown.rindex("\n") + 1]
-        if len(shown) > wording.ROOM and not (end := shown.rfind("\n", 0, wording.ROOM) + 1):
-            cut = f"[Line {first + 1} of {total} is cut short; bash can show the rest of it.]"
-            return Reply(f"{shown[: wording.ROOM]}\n{cut}")
-        if len(shown) > wording.ROOM:
-            shown = shown[:end]
-        if (last := first + shown.count("\n") + (not shown.endswith("\n"))) < total:
+            return Reply(f"[The file has {total} lines.]")
+        shown, last = "", first
+        for raw in islice(io.BytesIO(data), first, min(total, first + given.max_lines)):
+            if len(shown) + len(line := raw.decode(errors="replace")) > wording.ROOM:
+                break
+            shown, last = shown + line, last + 1
+        if last == first:
+            last += 1
+            cut = f"[Line {last} of {total} is cut short; bash can show the rest of it.]"
+            shown = f"{line[: wording.ROOM]}\n{cut}"
+        if last < total:
             shown += f"[Lines {first + 1} to {last} of {total}; go on with start_line={last + 1}]"
         return Reply(shown)
 
     async def _write_file(self, given: args.WriteFile) -> Reply:
-        await self._box.write_file(given.path, data := given.content.encode())
+        try:
+            await self._box.write_file(given.path, data := given.content.encode())
+        except OSError as error:
+            if error.errno in _CUT_OFF:
+                error.strerror = f"{error.strerror}, so the file may now be cut short"
+            raise
         return Reply(f"Wrote {len(data)} bytes to {text.printable(given.path)}.")
 
     async def _edit_file(self, given: args.EditFile) -> Reply:
@@ -138,7 +155,7 @@ class Tools:
         try:
             await self._box.write_file(given.path, data.replace(old, new))
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EFBIG, errno.EIO):  # so it was cut off
+            if error.errno in _CUT_OFF:
                 await self._box.write_file(given.path, data)
             raise
         return Reply(f"Replaced {count} in {text.printable(given.path)}.")
