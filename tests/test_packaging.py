@@ -18,6 +18,12 @@ def test_the_wheel(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
     assert (site / "nsbox" / "py.typed").exists()
+    for name in "profiles", "rootfs":
+        shipped = [
+            {p.relative_to(top) for p in (top / name).rglob("*")}
+            for top in (CHECKOUT, site / "nsbox/_data")
+        ]
+        assert shipped[0] == shipped[1]
     assert list(site.glob("*.dist-info/licenses/LICENSE"))
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     where = "from nsbox import folders; print(folders.shipped('profiles'))"
