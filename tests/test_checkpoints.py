@@ -13,6 +13,9 @@ import nsbox
 from nsbox.workspace import pending
 
 both_modes = pytest.mark.parametrize("mode", ["rw", "copy"])
+also_in_the_guest = pytest.mark.parametrize(  # for the older kernel's overlay
+    "mode", [pytest.param("rw", marks=pytest.mark.cgroups), "copy"]
+)
 LISTING = "find . -mindepth 1 -printf '%p %y %m %l\\n' | sort; grep -rH '' . | sort"
 pytestmark = pytest.mark.usefixtures("state")
 
@@ -25,8 +28,7 @@ def contents(folder):
     return {path.name: path.read_text().strip() for path in folder.iterdir() if path.is_file()}
 
 
-@both_modes
-@pytest.mark.cgroups  # for the older kernel's overlay
+@also_in_the_guest
 def test_each_step_can_be_undone_and_leaving_commits(workspace, mode):
     (workspace / "old").write_text("0\n")
     with nsbox.Sandbox(workspace=workspace, workspace_mode=mode) as box:
@@ -142,8 +144,7 @@ os.close(fd); print(flush=True); time.sleep(200)
         assert process.wait() == 137
 
 
-@both_modes
-@pytest.mark.cgroups
+@also_in_the_guest
 def test_guards_and_mounts_within_it_survive_a_fresh_mount(workspace, tmp_path, mode):
     outside(
         "mkdir -p 'a b/keys' data cache; echo s | tee .env 'a b/keys/k' > frozen", cwd=workspace

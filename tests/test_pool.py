@@ -44,16 +44,20 @@ def test_a_run_takes_a_prepared_sandbox_and_another_is_made(pool):
     eventually(lambda: len(waiting()) == 3)
 
 
-@pytest.mark.cgroups
 @pytest.mark.parametrize("pooled", [True, False])
 def test_nothing_passes_between_runs(pooled):
     assert nsbox.run(f"{LEAVE} sleep 0.2; {FIND}").stdout.split() == [b"3", b"1", b"1"]
     with nsbox.Pool(size=2) as pool:
         run = pool.run if pooled else nsbox.run
         results = [run(f"{FIND}; {LEAVE}") for _ in range(5)]
-        large, small = run(["python3", "-c", "bytearray(40 << 20)"]), run(["true"])
     assert {tuple(result.stdout.split()) for result in results} == {(b"0", b"0", b"0")}
     assert len({result.id for result in results}) == 5
+
+
+@pytest.mark.cgroups
+def test_no_usage_passes_between_runs():
+    with nsbox.Pool(size=1) as pool:
+        large, small = pool.run("head -c 40M /dev/zero > /tmp/f"), pool.run(["true"])
     assert large.usage.memory_peak > 40 * MIB > 10 * MIB > small.usage.memory_peak
 
 

@@ -64,8 +64,7 @@ for f in /x /etc/x /etc/passwd /dev/x /tmp/x /tmp/inner/x; do touch $f && echo $
 """
 
 
-@pytest.mark.cgroups
-@pytest.mark.parametrize("uid", [1000, 0])
+@pytest.mark.parametrize("uid", [pytest.param(1000, marks=pytest.mark.cgroups), 0])
 def test_a_root_from_a_mould_is_the_same(uid):
     settings = {"uid": uid, "tmpfs": ["/tmp/inner"]}
     fresh = nsbox.run(ROOT, **settings).stdout

@@ -171,7 +171,8 @@ class Box:
             "isolated": self._isolated,
             "lasting": self._request["lasting"],
             "own_network": "network" in plan["namespaces"],
-            "network": plan["network"],
+            # Not the rest, which can have a proxy's password.
+            "network": plan["network"] and {k: plan["network"][k] for k in ("mode", "inside")},
             "uid": plan["uid"],
             "gid": plan["gid"],
             "hostname": plan["hostname"],
