@@ -26,15 +26,15 @@ class Cgroup:
     def __init__(self, homes: list[Home], name: str, shared: Sequence[Member] = ()) -> None:
         self.name, self._shared = name, shared
         self.members = [(V1 if home.version == 1 else V2)(home, name) for home in homes]
-        self._by_controller = {c: m for m in self.members for c in m.home.controllers}
+        self._by_controller = {c: m for m in (*shared, *self.members) for c in m.home.controllers}
 
     @classmethod
     def of_sandbox(cls, layout: Layout, sandbox_id: str) -> Cgroup:
         return cls(layout.homes, f"{_prefix()}-{os.getpid()}-{sandbox_id}")
 
     def child(self, name: str) -> Cgroup:
-        """For one command of a lasting sandbox. A cpuset has no figures, so it needs no child."""
-        shared = [m for m in self.members if m.home.controllers == {"cpuset"}]
+        """For one command of a lasting sandbox. It is only where there are figures to be read."""
+        shared = [m for m in self.members if not m.home.controllers & {"memory", "cpuacct", "io"}]
         homes = [m.home._replace(path=m.path) for m in self.members if m not in shared]
         return Cgroup(homes, name, shared)
 

@@ -173,7 +173,7 @@ class _Init:
 
     def _reap(self) -> None:
         ended = list(self._commands.reap())
-        if self._job["lasting"]:
+        if self._job["lasting"] and self._quota.pause is not None:
             self._occupied = bool(self._commands.others())
         for command, status, used in ended:
             try:

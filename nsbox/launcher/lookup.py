@@ -19,10 +19,12 @@ def find(name: bytes, env: list[bytes]) -> bytes:
     path = next((entry[5:] for entry in env if entry.startswith(b"PATH=")), b"")
     unusable = None
     for folder in path.split(b":") if path and name else []:
-        candidate = os.path.join(folder or b".", name)
+        candidate = (folder or b".").rstrip(b"/") + b"/" + name
+        if not os.access(candidate, os.F_OK, effective_ids=True, follow_symlinks=False):
+            continue
         if os.path.isfile(candidate) and os.access(candidate, os.X_OK):
             return candidate
-        if unusable is None and os.path.lexists(candidate) and not os.path.isdir(candidate):
+        if unusable is None and not os.path.isdir(candidate):
             unusable = candidate
     return unusable or b"\0" + name
 

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 _SETUP_DEADLINE = 60.0
 _REMOVAL_RETRY, _REMOVAL_TRIES = 0.01, 500
 _MEMORY_POLL = 0.02
+_YIELD = 0.001
 
 
 class Box:
@@ -282,6 +283,12 @@ class Box:
             command.scope.close()
         if kind == "result" and self._may_answer_early():
             self._answer_caller()
+            # After a pause, as the caller has most likely been woken on this CPU.
+            self.scope.after("take down", _YIELD, partial(self._take_down, kind))
+        else:
+            self._take_down(kind)
+
+    def _take_down(self, kind: str) -> None:
         if self._isolated:
             self.kill_init()
         else:  # there, killing init would leave the command's children behind

@@ -115,6 +115,8 @@ class Command:
         about = {} if self._alone else order["about"]
         box.witness.record("SANDBOX_ENTERED", **self._label, **about, limits=limits)
         self.may_have_run = True
+        if not self._alone:
+            self._meter.share_pids(box.cgroup)
         box.violations.watchers.append(self.findings)
         box.tell_init(("start", self.number, order["argv"], order["env"], order["cwd"]))
         self.streams.attach(order["stdio"], order["max_output"])

@@ -137,10 +137,8 @@ class Limits:
             child.create()
             if (member := child.get("memory")) and wanted["memory"]:
                 member.limit_memory(wanted["memory"])
-            if (member := child.get("cpu")) and wanted["cpus"]:
+            if (member := child.get("cpu")) in child.members and member and wanted["cpus"]:
                 member.limit_cpus(wanted["cpus"])
-            if (member := child.get("pids")) and wanted["pids"]:
-                member.limit_pids(wanted["pids"])
         except OSError as error:
             raise _cgroup_error(error) from error
 

@@ -25,6 +25,7 @@ class Meter:
     ) -> None:
         self._wanted, self._cgroup, self._scope, self._end = wanted, cgroup, scope, end
         self._alarm: int | None = None
+        self._forks, self._refused = cgroup, 0
 
     def arm(self) -> None:
         """Before the command starts: be ready for its first out-of-memory kill."""
@@ -77,8 +78,19 @@ class Meter:
         return "timeout" if wall_time > (timeout or math.inf) else None
 
     def refused_forks(self) -> bool:
-        member = self._cgroup.get("pids")
-        return bool(member and self._wanted["pids"] and member.refused_forks())
+        return self._refusals() > self._refused
+
+    def _refusals(self) -> int:
+        # Some kernels count a refusal where the fork was, and others where the limit is.
+        members = (
+            {self._cgroup.get("pids"), self._forks.get("pids")} if self._wanted["pids"] else ()
+        )
+        return sum(member.refused_forks() for member in members if member)
+
+    def share_pids(self, sandbox: Cgroup) -> None:
+        """As it starts in a lasting sandbox, where the limit is the sandbox's."""
+        self._forks = sandbox
+        self._refused = self._refusals()
 
     def usage(self) -> dict[str, float | None]:
         """The figures that the cgroup has."""
