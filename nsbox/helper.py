@@ -69,3 +69,7 @@ class Helper:
     def close(self) -> None:
         self.channel.close()
         self._log.close()
+
+
+def start_launcher(wrapper: Sequence[str] = ()) -> Helper:
+    return Helper("launcher", {"LD_BIND_NOW": "1"}, wrapper)  # or each fork would bind anew

@@ -162,6 +162,12 @@ def test_after_writing_too_much_a_command_can_clean_up(workspace):
         assert box.run("head -c 3M /dev/zero > a").ok
 
 
+def test_files_can_be_read_however_far_it_is_over_its_quota(workspace):
+    with nsbox.Sandbox(workspace=workspace, max_inodes=20) as box:
+        assert box.run("echo 1 > a; touch $(seq 100)").status == "disk_limit"
+        assert box.read_file("a") == b"1\n"
+
+
 @pytest.mark.parametrize("name", ["KILL", "STOP"])
 def test_a_command_cannot_spoil_the_next_ones_process(box, name):
     for _ in range(5):

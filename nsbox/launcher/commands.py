@@ -34,7 +34,7 @@ def isolated() -> bool:
 class Command:
     def __init__(self, number: int, standby: Standby, tag: bytes, master: int | None) -> None:
         self.number, self.standby, self.tag, self.master = number, standby, tag, master
-        self.on_terminal = master is not None
+        self.on_terminal, self.only_reads = master is not None, False
         self.began: float | None = None
         self.cwd = self.program = b""
 
@@ -80,7 +80,8 @@ class Commands:
             standby = Standby(self._job, berth, handles)
         finally:
             close_all(fds)
-        self._by_number[berth["number"]] = Command(berth["number"], standby, tag, master)
+        command = self._by_number[berth["number"]] = Command(berth["number"], standby, tag, master)
+        command.only_reads = berth["task"] is not None and berth["task"][0] == "read"
 
     def start(self, number: int, argv: list[bytes], env: list[bytes], cwd: bytes) -> None:
         if (command := self._by_number.get(number)) is None:  # it has been reported as lost
@@ -126,6 +127,9 @@ class Commands:
         """The processes that commands have started or become."""
         waiting = {each.standby.pid for each in self._by_number.values() if each.began is None}
         return trees.pids(self._place.proc) - waiting
+
+    def may_write(self, number: int) -> bool:
+        return number in self._by_number and not self._by_number[number].only_reads
 
     def reap(self) -> Iterator[tuple[Command, int, resource.struct_rusage]]:
         """The commands that have ended."""

@@ -124,7 +124,7 @@ class _Init:
 
     def on_start(self, number: int, argv: list[bytes], env: list[bytes], cwd: bytes) -> None:
         self._commands.start(number, argv, env, cwd)
-        self._occupied = True
+        self._occupied |= self._commands.may_write(number)
 
     def on_signal(self, number: int, sent: int, reach: str) -> None:
         self._commands.signal(number, sent, reach)
@@ -191,7 +191,7 @@ class _Init:
         if command.began is None:
             self._control.report("lost", command.number)
             return
-        if limit := self._quota.check(final=True):
+        if not command.only_reads and (limit := self._quota.check(final=True)):
             self._control.report("limit", 0, limit)
             self._kill_all()
         cpu, blocks = used.ru_utime + used.ru_stime, (used.ru_inblock, used.ru_oublock)

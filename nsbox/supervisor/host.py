@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 
 from nsbox.cgroups import layout as cgroup_layout
 from nsbox.cgroups.group import sweep
 from nsbox.channel import Channel
 from nsbox.errors import SetupError
-from nsbox.helper import Helper
+from nsbox.helper import Helper, start_launcher
 from nsbox.supervisor.gateway import Gateways
 from nsbox.supervisor.identity import Identity
 from nsbox.supervisor.moulds import Moulds
 
 
 class Host:
-    def __init__(self, cgroup_parent: str | None) -> None:
-        self.identity = Identity()
+    def __init__(self, identity: Identity, launcher: Helper, cgroup_parent: str | None) -> None:
+        """`launcher` may still be starting."""
+        self.identity = identity
         self._cgroup_parent = cgroup_parent
         self.gateways = Gateways()
         self.moulds = Moulds(self.identity, self.clone)
-        self._start_launcher()
+        self._adopt(launcher)
 
     def clone(self, flags: int, uid: int, gid: int, init_end: Channel) -> None:
         """Have the launcher start an init that talks over `init_end`."""
@@ -31,7 +31,7 @@ class Host:
             self._launcher.channel.send(request, [init_end.fileno()])
         except ConnectionError:
             self.close()
-            self._start_launcher()
+            self._adopt(start_launcher())
             self._launcher.channel.send(request, [init_end.fileno()])
 
     def facts(self) -> dict[str, object]:
@@ -47,11 +47,14 @@ class Host:
         self._launcher.stop()
         self._launcher.close()
 
-    def _start_launcher(self) -> None:
+    def _adopt(self, launcher: Helper) -> None:
         self.layout = cgroup_layout.discover(self._cgroup_parent)
         wants_scope = self._cgroup_parent is None and not self.layout.complete
-        if not (wants_scope and self._start_in_scope()):
-            self._launcher = _launcher()
+        if wants_scope and self._start_in_scope():
+            launcher.stop()
+            launcher.close()
+        else:
+            self._launcher = _ready(launcher)
         sweep([home.path for home in self.layout.homes])
 
     def _start_in_scope(self) -> bool:
@@ -68,7 +71,7 @@ class Host:
         # From systemd 253 on, a scope is stopped as a whole when one sandbox runs out of memory.
         for policy in ["--property=OOMPolicy=continue"], []:
             try:
-                self._launcher = _launcher([*wrapper, *policy, "--"])
+                self._launcher = _ready(start_launcher([*wrapper, *policy, "--"]))
                 break
             except SetupError as error:
                 refusal = str(error.__cause__)
@@ -96,8 +99,7 @@ def _runtime_folder() -> str:
     return f"/run/user/{os.geteuid()}"
 
 
-def _launcher(wrapper: Sequence[str] = ()) -> Helper:
-    helper = Helper("launcher", {"LD_BIND_NOW": "1"}, wrapper)  # or each fork would bind anew
+def _ready(helper: Helper) -> Helper:
     with suppress(EOFError):
         helper.channel.receive()
         return helper

@@ -8,13 +8,13 @@ import pwd
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import TYPE_CHECKING
 
 from nsbox.channel import Channel
 from nsbox.errors import OverlayError, SetupError
 from nsbox.linux import kernelfs, mounts, process
 from nsbox.linux.paths import open_exact
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from nsbox.wire import Op, Stage
 
