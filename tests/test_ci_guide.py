@@ -16,7 +16,7 @@ from support import NSBOX, PATIENCE, cli, need, need_program
 GITHUB, GITLAB = blocks("ci.md", "yaml")
 MAKEFILE = """\
 test:
-\t@echo "tested with [$$TOKEN]"; cat .git/config; touch built; exit {}
+\t@echo "tested with [$$TOKEN]"; cat .git/config; echo ::error::forged >&2; touch built; exit {}
 """
 # The test is not to move the processes of whatever container it runs in.
 STAND_INS = {
@@ -81,6 +81,7 @@ def test_the_github_job(runner, tmp_path, workspace):
     assert failed == ["Test"] * runner.fails
     token = log.partition("::stop-commands::")[2].split()[0]
     assert log.index(token) < log.index("of the checkout") < log.index(f"::{token}::")
+    assert log.index(token) < log.index("::error::forged") < log.index(f"::{token}::")
     kept = upload["with"]["path"].replace("${{ runner.temp }}", str(tmp_path))
     check_report(tmp_path / kept, log, runner.fails, workspace)
 
