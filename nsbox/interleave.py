@@ -1,13 +1,18 @@
-"""Many runs at once, attended by one thread."""
+"""Many runs at once, attended by one thread, or by one each if they can block."""
 
 from __future__ import annotations
 
+import os
 import select
+import threading
+from collections import deque
 from collections.abc import Callable, Generator
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
 
 from nsbox.client import Connection
+from nsbox.errors import SetupError
 
 if TYPE_CHECKING:
     from nsbox import wire
@@ -75,3 +80,65 @@ class Interleaver(Generic[End]):
         else:
             self._active[connection.fileno()] = run, connection
             self._poller.register(connection, select.POLLIN)
+
+
+class Threads(Generic[End]):
+    """Like `Interleaver`, for runs with a staged workspace.
+
+    Such a run blocks while its stage is scanned and dropped, and while it waits for another
+    process to apply changes, which in turn waits for the other runs here to end.
+    """
+
+    def __init__(self) -> None:
+        self._news, self._stop = os.eventfd(0), os.eventfd(0)
+        self._closing = False
+        self._threads: set[threading.Thread] = set()
+        self._ends: deque[tuple[threading.Thread, list[End] | BaseException]] = deque()
+
+    def __len__(self) -> int:
+        return len(self._threads)
+
+    def add(self, run: Run[End]) -> None:
+        thread = threading.Thread(target=self._attend, args=(run,), daemon=True)
+        self._threads.add(thread)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            raise SetupError(f"cannot attend one more run: {error}") from None
+
+    def wait(self, also: int | None = None, within: float | None = None) -> list[End]:
+        if not self._ends:
+            poller = select.poll()
+            for fd in [self._news] if also is None else [self._news, also]:
+                poller.register(fd, select.POLLIN)
+            if self._news in dict(poller.poll(None if within is None else within * 1000)):
+                os.eventfd_read(self._news)
+        if not self._ends:
+            return []
+        thread, ends = self._ends.popleft()  # one, which a failure of the next must not take
+        thread.join()
+        self._threads.remove(thread)
+        if isinstance(ends, BaseException):
+            raise ends
+        return ends
+
+    def close(self) -> None:
+        self._closing = True
+        os.eventfd_write(self._stop, 1)
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join()
+        os.close(self._news)
+        os.close(self._stop)
+
+    def _attend(self, run: Run[End]) -> None:
+        ends: list[End] | BaseException = []
+        try:
+            with closing(Interleaver[End]()) as running:
+                running.add(run)
+                while not (ends or self._closing):
+                    ends = running.wait(self._stop)
+        except BaseException as error:
+            ends = error
+        self._ends.append((threading.current_thread(), ends))
+        os.eventfd_write(self._news, 1)

@@ -11,11 +11,12 @@ from nsbox import api, plan, reserve, runner
 from nsbox.api import Approve, Command, OnEvent
 from nsbox.blueprint import Blueprint
 from nsbox.errors import PolicyError, SandboxError
-from nsbox.interleave import Interleaver, Run
+from nsbox.interleave import Interleaver, Run, Threads
 from nsbox.policy import layers, values
 from nsbox.result import Result
 
 _SIZE = values.integer(1, 10_000)
+_Numbered = tuple[int, runner.Finished]
 
 
 class Pool:
@@ -98,7 +99,10 @@ class Pool:
         files = self._blueprint.policy.filesystem
         # Applying changes waits for the other runs on that workspace, which this thread attends.
         most = 1 if files.workspace and files.workspace_mode in ("rw", "copy") else self._size
-        with closing(Interleaver[tuple[int, runner.Finished]]()) as running:
+        running: Interleaver[_Numbered] | Threads[_Numbered]
+        discards = files.workspace and files.workspace_mode == "discard"
+        running = Threads() if discards else Interleaver()
+        with closing(running):
             while True:
                 while len(running) < most and (run := next(waiting, None)):
                     running.add(run)
@@ -117,5 +121,5 @@ class Pool:
         return runner.steps(self._blueprint, argv, front, api.own_settings(own), self._shelf)
 
 
-def _numbered(index: int, run: runner.Steps) -> Run[tuple[int, runner.Finished]]:
+def _numbered(index: int, run: runner.Steps) -> Run[_Numbered]:
     return index, (yield from run)

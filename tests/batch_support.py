@@ -1,10 +1,14 @@
 """What the tests of `nsbox batch` share."""
 
 import json
+import os
 import re
+import select
+import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
-from support import cli
+from support import NSBOX, PATIENCE, cli
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -30,6 +34,30 @@ def batch(jobs, *flags, **options):
 def whole_lines(path):
     """The records so far in a file that is being written."""
     return parsed(path.read_text().rpartition("\n")[0]) if path.exists() else []
+
+
+def answer(process, job):
+    """Send one job to a batch that reads a pipe, and wait for its record."""
+    process.stdin.write(jsonl(job).encode())
+    process.stdin.flush()
+    line = b""
+    while not line.endswith(b"\n"):
+        assert select.select([process.stdout], [], [], PATIENCE)[0], "gave up waiting for a record"
+        chunk = os.read(process.stdout.fileno(), 1 << 16)
+        assert chunk, "the batch has ended"
+        line += chunk
+    return json.loads(line)
+
+
+@contextmanager
+def started(*arguments, **options):
+    """A batch on pipes, killed at the end so that a failing test does not wait for it."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*NSBOX, "batch", *map(str, arguments)], **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def gated(name, then="true"):

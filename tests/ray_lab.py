@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 from batch_support import gated, jsonl, whole_lines
 from network_lab import IP
-from support import NSBOX, PATIENCE, eventually, outside
+from support import NSBOX, PATIENCE, Sleeper, eventually, outside
 
 from nsbox.cgroups import layout
 
@@ -30,6 +30,11 @@ import ray._private.ray_constants, ray._private.services, ray.scripts.scripts
 ray._private.ray_constants.ENABLE_RAY_CLUSTER = True
 ray._private.services.node_ip_address_from_perspective = lambda address=None: {!r}
 ray.scripts.scripts.main()
+"""
+WITHOUT_RETRIES = """
+import runpy, nsbox.batch.cluster
+nsbox.batch.cluster._RETRIES = 0
+runpy.run_module("nsbox")
 """
 
 
@@ -101,6 +106,22 @@ def remove_cgroups(namespace):
             os.rmdir(path)
 
 
+def start_batch(folder, name, program, *flags):
+    argv = [*program, "batch", "-", "--ray", f"{ADDRESSES['head']}:{PORT}", *flags]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*argv, "-o", f"{name}.jsonl"], cwd=folder, **pipes)
+
+
+def lose_a_job_for_good(folder):
+    sleeper = Sleeper()
+    batch = start_batch(folder, "doomed", [sys.executable, "-c", WITHOUT_RETRIES])
+    batch.stdin.write(jsonl({"id": "doomed", "command": sleeper.argv}))
+    batch.stdin.flush()
+    (process,) = eventually(sleeper.running, "the doomed job")
+    next(parent for parent in process.parents() if parent.name().startswith("ray::")).kill()
+    batch.communicate(timeout=PATIENCE)
+
+
 def run_batch(folder, second):
     def feed(*jobs):
         batch.stdin.write(jsonl(*jobs))
@@ -146,12 +167,18 @@ def run_batch(folder, second):
     feed(*({"id": f"lost-{n}", "command": gated("second", "hostname")} for n in range(10)), "bad")
     await_running(before)
     seen = {"written_while_full": len(whole_lines(results)) - 7}
+    created = {node: events(folder, node, "SANDBOX_CREATED") for node in CPUS}
+    wide = start_batch(folder, "wide", NSBOX, "--cpus", "1.9")  # only the second node fits it
+    wide.stdin.write(jsonl({"id": "wide", "command": "hostname"}, "bad"))
+    wide.stdin.flush()
+    eventually(lambda: whole_lines(folder / "wide.jsonl"), "the wide job to be submitted")
     psutil.Process(second.pid).children()[0].kill()
     second.wait(PATIENCE)
     (gates / "second").touch()
     seen["stderr"] = batch.communicate(timeout=PATIENCE)[1]
+    seen["wide"] = wide.communicate(timeout=PATIENCE)[1]
     seen["cgroups_left"] = len(cgroups_of(os.stat("/proc/self/ns/pid")))
-    created = {node: events(folder, node, "SANDBOX_CREATED") for node in CPUS}
+    lose_a_job_for_good(folder)
     seen["supervisors"] = {node: len({e["supervisor"] for e in created[node]}) for node in CPUS}
     return {**seen, "status": batch.returncode, "attempts_to_get_out": attempts_to_get_out()}
 

@@ -5,13 +5,16 @@ import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
-from batch_support import DOCS, batch, blocks, gated, jsonl, parsed, whole_lines
+from batch_support import DOCS, answer, batch, blocks, gated, jsonl, parsed, started, whole_lines
 from support import NSBOX, PATIENCE, audit, call, cli, eventually, need_program, outside, refusal
 
 import nsbox
 from nsbox.batch.jobs import OWN_SETTINGS
+from nsbox.workspace.locks import Locks
 
 MOUNT = call("mount", "/no/source", "/no/target", "nofs", 1, 0)
 
@@ -63,14 +66,12 @@ def test_results_come_as_they_finish_and_n_jobs_run_at_once(tmp_path, state):
     assert process.returncode == 1
 
 
-def test_a_program_can_wait_for_each_result_before_it_sends_the_next_job():
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*NSBOX, "batch", "-", "-j", "4"], **pipes) as process:
+@pytest.mark.parametrize("shared", [False, True], ids=["empty", "-w"])
+def test_a_program_can_wait_for_each_result_before_it_sends_the_next_job(shared, workspace):
+    with started("-", "-j", 4, *(["-w", workspace] if shared else [])) as process:
         value = "1"
         for step in range(4):
-            process.stdin.write(jsonl({"id": step, "command": f"printf $(({value} * 3))"}))
-            process.stdin.flush()
-            value = json.loads(process.stdout.readline())["stdout"]
+            value = answer(process, {"id": step, "command": f"printf $(({value} * 3))"})["stdout"]
         process.stdin.close()
         assert (value, process.wait(PATIENCE)) == ("81", 0)
 
@@ -143,7 +144,66 @@ def test_files_that_do_not_fit_are_refused_and_never_cut_short():
     )
     assert fits["stdout"] == "65536\n"
     assert "/workspace is 64k" in large["error"]
-    assert "No space left" in many["error"]
+    assert "100 inodes, and max_inodes is 1" in many["error"]
+
+
+def test_folders_and_empty_files_count_against_the_limits():
+    deep = {"command": "true", "files": {"d/" * 400 + "f": ""}}
+    fits, *refused = batch(
+        [
+            deep,
+            {"command": "true", "files": {f"{n}/" + "d/" * 500 + "f": "" for n in range(30)}},
+            {**deep, "max_inodes": 400},
+            {**deep, "max_total_size": "1m"},
+            {"command": "true", "files": {"a": "x" * (9 << 20)}, "memory": "8m"},
+        ]
+    )
+    causes = "at most 1000 folders", "401 inodes", "max_total_size is 1m", "memory is 8m"
+    for record, cause in zip(refused, causes, strict=True):
+        assert cause in record["error"]
+    assert fits["ok"]
+
+
+def test_a_record_lists_only_so_many_changes(workspace):
+    many = {"command": "seq 1001 | xargs touch"}
+    long = {"command": f"mkdir -p {('x' * 63 + '/') * 60}", "collect": "a"}
+    for record, total in zip(batch([many, long], "-w", workspace), ("1,001", "60"), strict=True):
+        listed = len(record["changes"])
+        assert f"only the first {listed:,} of {total} changes are listed" in record["warnings"]
+        assert listed == (1000 if total == "1,001" else 55)
+
+
+@pytest.mark.parametrize("by", ["batch", "pool"])
+def test_a_run_that_waits_for_changes_to_be_applied_holds_up_no_other(
+    by, workspace, tmp_path, state
+):
+    """The applying run waits for the first job, and the third job waits for the applying run."""
+    (gates := tmp_path / "gates").mkdir()
+    commands = [gated("first"), gated("second"), "true"]
+
+    def run():
+        if by == "batch":
+            jobs = [{"command": command} for command in commands]
+            flags = "-j", 2, "-w", workspace, "--ro", f"{gates}:/gates"
+            return [record["ok"] for record in batch(jobs, *flags)]
+        shared = {"workspace": workspace, "read_only": [(gates, "/gates")]}
+        with nsbox.Pool(2, workspace_mode="discard", **shared) as pool:
+            return [result.ok for result in pool.map(commands)]
+
+    def let_them_end():
+        (gates / "second").touch()
+        eventually(lambda: audit("--event", "SANDBOX_EXITED"))
+        (gates / "first").touch()
+
+    with ThreadPoolExecutor() as threads:
+        oks = threads.submit(run)
+        eventually(lambda: len(audit("--event", "SANDBOX_ENTERED")) == 2)
+        with (
+            closing(Locks(str(state / "changes"))) as locks,
+            locks.applying(str(workspace), 30, let_them_end) as free,
+        ):
+            assert free
+        assert oks.result(PATIENCE) == [True] * 3
 
 
 def test_with_a_workspace_jobs_see_it_but_not_each_other(workspace):

@@ -11,7 +11,7 @@ import sys
 
 import psutil
 import pytest
-from batch_support import gated, jsonl, parsed, whole_lines
+from batch_support import answer, gated, jsonl, parsed, started, whole_lines
 from support import NSBOX, PATIENCE, Sleeper, audit, cli, eventually, gone, refusal
 
 from nsbox.batch import lines
@@ -47,6 +47,25 @@ def test_a_bom_crlf_and_blank_lines(here):
     done = cli("batch", "jobs", "-j", 1)
     found = [(record["line"], record["stdout"]) for record in parsed(done.stdout)]
     assert (done.returncode, found) == (0, [(1, "é0\n"), (3, "é1\n"), (5, "é2\n")])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_broken_utf_16_spoils_only_its_line(encoding, here):
+    text = f'\ufeff\ud800\n"\udc00"\n{JOBS}'
+    (here / "jobs").write_bytes(text.encode(encoding, "surrogatepass") + b"x")
+    records = parsed(cli("batch", "jobs").stdout)
+    errors = {record["line"]: record["error"] for record in records if not record["ok"]}
+    assert (len(records), sorted(errors)) == (6, [1, 2, 6])
+    assert all("broken UTF-16" in error for error in errors.values())
+
+
+@pytest.mark.parametrize("source", ["jobs", "-"])
+def test_the_records_cannot_come_back_as_jobs(source, here):
+    with open("jobs") as stdin, open("jobs", "a") as stdout:
+        capped = ["prlimit", "--fsize=1000000"]
+        done = cli("batch", source, stdin=stdin, stdout=stdout, before=capped)
+    assert done.returncode == 125 and "stdout is the jobs file" in done.stderr
+    assert (here / "jobs").read_text() == JOBS
 
 
 def test_an_empty_file():
@@ -176,14 +195,17 @@ def test_no_file_is_lost_to_the_output(here):
     assert len(whole_lines(here / "out")) == 3
 
 
+@pytest.mark.parametrize("shared", [False, True], ids=["empty", "-w"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_kills_the_running_jobs_and_gives_them_no_result(number, here):
+def test_an_interrupt_kills_the_running_jobs_and_gives_them_no_result(
+    number, shared, here, workspace
+):
     sleeper = Sleeper()
     slow = {"command": sleeper.argv}
     jobs = {"id": 1, "command": "true"}, {"id": 2, **slow}, {"id": 3, **slow, "collect": "a"}
     (here / "jobs").write_text(jsonl(*jobs))
     process = subprocess.Popen(
-        [*NSBOX, "batch", "jobs", "-o", "out", "-j", "2"],
+        [*NSBOX, "batch", "jobs", "-o", "out", "-j", "2", *(["-w", workspace] if shared else [])],
         stderr=subprocess.PIPE,
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -201,13 +223,13 @@ def test_a_job_outlives_the_death_of_the_supervisor(here):
     (here / "gates").mkdir()
     job = {"id": 1, "command": f"[ -e /gates/open ] || {sleeper.code}"}
     (here / "jobs").write_text(jsonl(job))
-    argv = [*NSBOX, "batch", "jobs", "--ro", "gates:/gates"]
-    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as process:
+    with started("jobs", "--ro", "gates:/gates") as process:
         sleeper.wait()
         (here / "gates" / "open").touch()
         (supervisor,) = psutil.Process(process.pid).children()
         supervisor.kill()
-        assert [record["ok"] for record in parsed(process.stdout.read())] == [True]
+        written = process.communicate(timeout=PATIENCE)[0]
+        assert [record["ok"] for record in parsed(written)] == [True]
 
 
 def test_an_output_that_is_closed_or_full(here):
@@ -251,3 +273,30 @@ def test_memory_does_not_grow_with_the_number_of_jobs(here):
         return int(done.stdout.split("VmHWM:")[1].split()[0])
 
     assert resume(8000) - resume(1000) < 3000  # KiB; the further ids alone take 6,800
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["empty", "-w"])
+def test_jobs_leave_no_descriptors_behind(shared, workspace):
+    kinds = [
+        {"command": "cat", "input": "text"},
+        {"command": "cp a b", "files": {"a": "x"}, "collect": ["b", "missing"]},
+        {"command": "exit 3", "open_files": 50},
+        {"command": "sleep 100", "timeout": "10ms"},
+        {"command": "true", "cwd": "missing"},
+    ]
+
+    def counts_after(numbers):
+        for n in numbers:
+            assert answer(process, {"id": n, **kinds[n % len(kinds)]})["job"] == n
+        return counts()
+
+    def counts():
+        return [each.num_fds() for each in (itself, *itself.children())]
+
+    with started("-", "-j", 1, *(["-w", workspace] if shared else [])) as process:
+        itself = psutil.Process(process.pid)
+        before = counts_after(range(10))
+        counts_after(range(10, 100))
+        # A sandbox may be in the making. One leak for each job of a kind would add 18.
+        eventually(lambda: all(a < b + 10 for a, b in zip(counts(), before, strict=True)))
+        process.communicate(timeout=PATIENCE)

@@ -43,6 +43,11 @@ def test_two_nodes_of_which_one_is_lost(tmp_path):
     assert (seen["status"], seen["attempts_to_get_out"], seen["cgroups_left"]) == (1, 0, 0)
     assert seen["stderr"].endswith("nsbox: 18 jobs: 16 exited (15 ok), 2 error\n")
 
+    assert "no node has 2 CPUs; each job now reserves 1" in seen["wide"]
+    assert parsed((tmp_path / "wide.jsonl").read_text())[1]["stdout"] == "head\n"
+    (doomed,) = parsed((tmp_path / "doomed.jsonl").read_text())
+    assert doomed["job"] == "doomed" and "lost its node or worker" in doomed["error"]
+
 
 @pytest.mark.usefixtures("_ray")
 @pytest.mark.parametrize(

@@ -18,11 +18,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import ray
+from ray import exceptions
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nsbox import __version__, client, runner
-from nsbox.batch import portable
+from nsbox.batch import portable, records
 from nsbox.batch.engine import Engine
 from nsbox.batch.jobs import Job
 from nsbox.batch.records import Record
@@ -35,6 +36,13 @@ _GLANCE = 0.02  # seconds between looks at the input, for which Ray cannot wait
 _HEEDING = 0.1  # seconds until a running job notices that the batch has stopped
 _CONNECTING = _CLOSING = 10.0
 _RECOUNT = 2.0  # seconds between looks at the size of the cluster
+_LOSSES = (  # how a task ends once it has no retry left
+    RayActorError,
+    exceptions.WorkerCrashedError,
+    exceptions.NodeDiedError,
+    exceptions.OutOfMemoryError,
+    exceptions.ObjectLostError,
+)
 
 
 class _Node:
@@ -119,21 +127,14 @@ class Cluster:
         self, address: str, terms: portable.Terms, most: int | None, say: Callable[[str], None]
     ) -> None:
         _connect(address)
-        sizes = list(_cpus_by_node().values())
-        if not any(sizes):
-            say("the cluster has no node with a CPU yet; waiting for one")
-        # A job that asked for more than any node has would wait for ever.
-        wanted = terms.cpus if terms.cpus < 1 else math.floor(terms.cpus)
-        self._share = min(wanted, max([*sizes, 1]))
-        self._terms, self._fixed, self._most = terms, most, most or 0
-        self._flying: list[Any] = []
+        self._terms, self._fixed, self._most, self._say = terms, most, most or 0, say
+        # Above one, Ray reserves only whole CPUs.
+        self._share = self._wanted = terms.cpus if terms.cpus < 1 else math.ceil(terms.cpus)
+        self._has_cpus = True
+        self._flying: dict[Any, Job] = {}
         self._recount_at = 0.0
-        self._task = ray.remote(_task).options(
-            num_cpus=self._share,
-            max_retries=_RETRIES,
-            retry_exceptions=[RayActorError],
-            enable_task_events=False,
-        )
+        self._remote: Any = ray.remote(_task)
+        self._task = self._reserving(self._share)
         self._resize()
 
     def __len__(self) -> int:
@@ -143,7 +144,7 @@ class Cluster:
         return len(self._flying) < self._most
 
     def submit(self, job: Job) -> None:
-        self._flying.append(self._task.remote(self._terms, self._share, job))
+        self._flying[self._task.remote(self._terms, self._share, job)] = job
 
     def wait(self, also: int | None, within: float) -> list[Record]:
         self._resize()
@@ -152,14 +153,10 @@ class Cluster:
             return []
         patience = within if also is None else _GLANCE
         try:
-            done, self._flying = ray.wait(self._flying, timeout=patience)
-            answers = ray.get(done)
+            done, _ = ray.wait(list(self._flying), timeout=patience)
         except RayError as error:
             raise SetupError(f"Ray could not run a job: {_cause(error)}") from None
-        for answer in answers:
-            if isinstance(answer, Error):
-                raise answer
-        return list(answers)
+        return [_record(task, self._flying.pop(task)) for task in done]
 
     def close(self) -> None:
         closed: list[Any] = []
@@ -171,11 +168,53 @@ class Cluster:
         finally:
             ray.shutdown()
 
+    def _reserving(self, share: float) -> Any:
+        return self._remote.options(
+            num_cpus=share,
+            max_retries=_RETRIES,
+            retry_exceptions=[RayActorError],
+            enable_task_events=False,
+        )
+
     def _resize(self) -> None:
-        """Twice what can run: no node waits for work, and an autoscaler sees the demand."""
-        if not self._fixed and time.monotonic() >= self._recount_at:
-            self._recount_at = time.monotonic() + _RECOUNT
-            self._most = 2 * max(1, int(ray.cluster_resources().get("CPU", 0) / self._share))
+        if time.monotonic() < self._recount_at:
+            return
+        self._recount_at = time.monotonic() + _RECOUNT
+        sizes = list(_cpus_by_node().values())
+        if any(sizes):
+            self._fit(max(sizes))
+        elif self._has_cpus:
+            self._say("the cluster has no node with a CPU; waiting for one")
+        self._has_cpus = any(sizes)
+        # Twice what can run: no node waits for work, and an autoscaler sees the demand.
+        self._most = self._fixed or 2 * max(1, int(sum(sizes) / self._share))
+
+    def _fit(self, largest: float) -> None:
+        """A task that asks for more than any node has would wait for ever."""
+        before, self._share = self._share, min(self._wanted, largest)
+        if self._share == before:
+            return
+        self._task = self._reserving(self._share)
+        if self._share < before:
+            self._say(f"no node has {before:g} CPUs; each job now reserves {self._share:g}")
+            tasks = list(self._flying)
+            for task in ray.wait(tasks, num_returns=len(tasks), timeout=0)[1] if tasks else ():
+                ray.cancel(task)
+                self.submit(self._flying.pop(task))
+
+
+def _record(task: Any, job: Job) -> Record:
+    try:
+        answer: Record | Error = ray.get(task)
+    except RayError as error:
+        if not isinstance(error.cause if isinstance(error, RayTaskError) else error, _LOSSES):
+            raise SetupError(f"line {job.line}: Ray could not run it: {_cause(error)}") from None
+        # The job may be the cause, and would then stop each resumed batch as well.
+        lost = SetupError(f"Ray lost its node or worker on each try: {_cause(error)}")
+        return records.of_error(job.id, job.line, lost)
+    if isinstance(answer, Error):
+        raise answer
+    return answer
 
 
 def _cpus_by_node() -> dict[str, float]:

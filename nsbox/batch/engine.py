@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from nsbox import lasting, plan, reserve, runner
 from nsbox.batch import policies, records
-from nsbox.batch.jobs import Job
+from nsbox.batch.jobs import Job, folders_of
 from nsbox.batch.records import Record
 from nsbox.blueprint import PER_COMMAND, Blueprint
 from nsbox.errors import PolicyError, SandboxError, SetupError
@@ -155,8 +155,19 @@ def _check_room(job: Job, effective: Effective) -> None:
     files = effective.policy.filesystem
     if files.workspace or not job.files:
         return
-    needed = sum(-(-len(content) // _PAGE) * _PAGE for content in job.files.values())
-    rooms = {"max_total_size": files.max_total_size, WORKSPACE: files.tmpfs[WORKSPACE].size}
+    # A folder or an empty file takes kernel memory too.
+    pages = [-(-len(content) // _PAGE) or 1 for content in job.files.values()]
+    pages += [1] * len(folders_of(job.files))
+    if files.max_inodes is not None and len(pages) > files.max_inodes:
+        raise PolicyError(
+            f"files: they take {len(pages)} inodes, and max_inodes is {files.max_inodes}"
+        )
+    needed = sum(pages) * _PAGE
+    rooms = {
+        "max_total_size": files.max_total_size,
+        WORKSPACE: files.tmpfs[WORKSPACE].size,
+        "memory": effective.policy.resources.memory,
+    }
     for name, room in rooms.items():
         if room is not None and needed > room:
             raise PolicyError(f"files: they take {size(needed)}, and {name} is {size(room)}")

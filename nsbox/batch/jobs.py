@@ -7,7 +7,7 @@ import json
 import posixpath
 import re
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from nsbox import api, plan, text
@@ -27,7 +27,7 @@ LIMITS = (
 SWITCHES = {"allow_fork": False, "allow_exec": False, "noexec": True, "network": "none"}  # if tight
 OWN_SETTINGS = (*LIMITS, *SWITCHES, "deny_syscalls", "env", "cwd")
 _KEYS = ("id", "command", "input", "files", "collect", "limits", *OWN_SETTINGS)
-_MOST_PATHS = 1000
+_MOST_PATHS = _MOST_FOLDERS = 1000
 
 
 class Job(NamedTuple):
@@ -47,7 +47,7 @@ def decode(content: bytes | None) -> dict[str, Any]:
     try:
         fields = _DECODER.decode(content.decode())
     except UnicodeDecodeError:
-        raise PolicyError("not UTF-8; save the file as UTF-8") from None
+        raise PolicyError("not UTF-8, or broken UTF-16; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
         raise PolicyError(f"not valid JSON at column {error.pos + 1}: {_cause(error)}") from None
     except RecursionError:
@@ -180,10 +180,19 @@ def _files(value: object) -> dict[str, bytes]:
         if (path := _path(name)) in found:
             raise ValueError(f"{path} is given twice")
         found[path] = _checked(f"files: {path}", _content, content)
-    for path in found:
-        while path := posixpath.dirname(path):
-            if path in found:
-                raise ValueError(f"{path} is both a file and a folder")
+    if both := folders_of(found) & found.keys():
+        raise ValueError(f"{min(both)} is both a file and a folder")
+    return found
+
+
+def folders_of(paths: Iterable[str]) -> set[str]:
+    """Those that have to be made for these files. Raises ValueError if they are too many."""
+    found: set[str] = set()
+    for path in paths:
+        while (path := posixpath.dirname(path)) and path not in found:
+            found.add(path)
+        if len(found) > _MOST_FOLDERS:
+            raise ValueError(f"they can lie in at most {_MOST_FOLDERS} folders")
     return found
 
 

@@ -47,8 +47,6 @@ class Lines:
                 *ended, rest = self._as_utf_8(chunk).split(b"\n")
             except OSError as error:
                 raise PolicyError(f"{self._name}: {error.strerror}") from None
-            except UnicodeError:
-                raise PolicyError(f"{self._name}: not valid UTF-16; save it as UTF-8") from None
             for piece in ended:
                 self._extend(piece)
                 self._end_line()
@@ -73,8 +71,13 @@ class Lines:
                 return b""
             self._head = None
             if chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as from PowerShell
-                self._utf_16 = codecs.getincrementaldecoder("utf-16")()
-        return self._utf_16.decode(chunk, self._at_end).encode() if self._utf_16 else chunk
+                self._utf_16 = codecs.getincrementaldecoder("utf-16")("surrogatepass")
+        if not self._utf_16:
+            return chunk
+        try:  # what is not UTF-16 becomes what is not UTF-8, which spoils only its own line
+            return self._utf_16.decode(chunk, self._at_end).encode(errors="surrogatepass")
+        except UnicodeError:  # the file ends within a character
+            return b"\xff"
 
     def _extend(self, piece: bytes) -> None:
         if self._partial is not None:

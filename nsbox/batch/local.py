@@ -9,7 +9,8 @@ from nsbox.batch.engine import Engine
 from nsbox.batch.jobs import Job
 from nsbox.batch.records import Record
 from nsbox.blueprint import Blueprint
-from nsbox.interleave import Interleaver
+from nsbox.interleave import Interleaver, Threads
+from nsbox.plan.shares import STAGED
 
 
 class Local:
@@ -19,7 +20,10 @@ class Local:
         if soft < (needed := 8 * self._most + 128):
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard), hard))
         self._engine = Engine(blueprint, self._most)
-        self._running = Interleaver[Record]()
+        files = blueprint.policy.filesystem
+        staged = files.workspace and files.workspace_mode in STAGED
+        self._running: Interleaver[Record] | Threads[Record]
+        self._running = Threads() if staged else Interleaver()
 
     def __len__(self) -> int:
         return len(self._running)

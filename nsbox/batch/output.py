@@ -65,7 +65,7 @@ class OutputFile(Output):
         self._overwrite = False
         if exposed and not self._own:
             raise self._refusal("Not a regular file")
-        if stat.S_ISREG(info.st_mode) and os.path.samestat(info, os.fstat(source)):
+        if feeds(self.fd, source):
             raise self._refusal("that is the jobs file")
         # A batch that is resuming may have just replaced the file.
         if self._own and not (_try_to_lock(self.fd) and os.path.samestat(info, os.stat(way.real))):
@@ -135,6 +135,13 @@ class OutputFile(Output):
 
     def _refusal(self, why: object) -> PolicyError:
         return PolicyError(f"--output {self.name}: {why}")
+
+
+def feeds(output: int, source: int) -> bool:
+    """Whether the records would come back as jobs, as they do not on a terminal or a socket."""
+    info = os.fstat(output)
+    one_way = stat.S_ISREG(info.st_mode) or stat.S_ISFIFO(info.st_mode)
+    return one_way and os.path.samestat(info, os.fstat(source))
 
 
 def _try_to_lock(fd: int) -> bool:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
+from itertools import accumulate
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from nsbox.batch.jobs import Id, Job
 from nsbox.result import Result, as_text
 
 ERROR = "error"  # the status of a line that has no result
 OPENING = b'{"job": '
+_MOST_CHANGES, _MOST_CHARACTERS = 1000, 100_000  # the latter of their paths together
 
 
 class Record(NamedTuple):
@@ -21,7 +25,16 @@ class Record(NamedTuple):
 
 def of_result(job: Job, result: Result[bytes], more: dict[str, Any], note: str | None) -> Record:
     own = json.dumps({"job": job.id, "line": job.line, "job_digest": job.digest, **more})
-    return Record(f"{own[:-1]}, {result.to_json()[1:]}", result.status, result.ok, note)
+    return Record(f"{own[:-1]}, {_abridged(result).to_json()[1:]}", result.status, result.ok, note)
+
+
+def _abridged(result: Result[bytes]) -> Result[bytes]:
+    lengths = accumulate(len(change.path) for change in result.changes[:_MOST_CHANGES])
+    listed = sum(length <= _MOST_CHARACTERS for length in lengths)
+    if listed == len(result.changes):
+        return result
+    warning = f"only the first {listed:,} of {len(result.changes):,} changes are listed"
+    return replace(result, changes=result.changes[:listed], warnings=[*result.warnings, warning])
 
 
 def of_error(job: Id | None, line: int, error: Exception) -> Record:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import signal
+import sys
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -17,7 +18,7 @@ from nsbox.batch.flow import Flow, Tally, Workers
 from nsbox.batch.ledger import Ledger
 from nsbox.batch.lines import Lines
 from nsbox.batch.local import Local
-from nsbox.batch.output import Output, OutputFile
+from nsbox.batch.output import Output, OutputFile, feeds
 from nsbox.blueprint import Blueprint
 from nsbox.cli import options
 from nsbox.cli.messages import REFUSED, ask, say, show_json
@@ -87,6 +88,8 @@ def command(
             untrusted = shares.untrusted_folders(effective.policy.filesystem)
             output = file = stack.enter_context(closing(OutputFile(target, untrusted, lines.fd)))
             file.resume(ledger) if resume else file.begin_anew(overwrite)
+        elif feeds(output.fd, lines.fd):
+            raise PolicyError("stdout is the jobs file; send the results elsewhere")
         if private := _within_reach(effective.policy, lines.fd, output.fd):
             given["hidden"] = (*given.get("hidden", ()), *private)
             effective = policies.for_batch(layers.resolve(given, flags=True))
@@ -95,7 +98,7 @@ def command(
         if address is None:
             workers: Workers = Local(blueprint, most)
         else:
-            workers = _cluster(address, given, blueprint, approve, most, output)
+            workers = _cluster(address, given, blueprint, approve, most, output, stack)
         tally = Tally()
         status = _run(lines, workers, ledger, output, tally)
         if not status and (strays := ledger.strays()):
@@ -129,6 +132,7 @@ def _cluster(
     approve: tuple[str, ...],
     most: int | None,
     output: Output,
+    stack: ExitStack,
 ) -> Workers:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
@@ -137,9 +141,12 @@ def _cluster(
         if error.name != "ray":
             raise
         raise SetupError('--ray needs the extra: pip install ".[ray]" in a clone') from None
-    if output.fd == 1:  # whatever Ray prints must not get among the records
-        output.fd = os.dup(1)
-        os.dup2(2, 1)
+    stdout = os.dup(1)  # whatever Ray prints must not get among the records, or into --json
+    stack.callback(os.dup2, stdout, 1)
+    stack.callback(sys.stdout.flush)
+    os.dup2(2, 1)
+    if output.fd == 1:
+        output.fd = stdout
     if blueprint.effective.unapproved:  # it has been approved, maybe at the terminal
         approve = (*approve, "network")
     return cluster.Cluster(address, portable.terms(given, blueprint.effective, approve), most, say)
