@@ -12,8 +12,15 @@ from nsbox import folders
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
+# Here root's sandboxes differ most from an ordinary user's.
+FOR_EACH_USER = """
+    checkpoints ending image_run isolation limits mounts network programs seccomp starting workspace
+    workspace_outcome
+""".split()  # noqa: SIM905
+
 
 def pytest_addoption(parser):
+    parser.addoption("--second", action="store_true", help="another user runs the whole suite")
     parser.addoption("--guest", action="store_true", help="this is the throwaway QEMU guest")
 
 
@@ -27,8 +34,12 @@ def pytest_collection_modifyitems(config, items):
     applies = {"guest": config.option.guest, "root": os.geteuid() == 0}
     applies["rootless"] = not applies["root"]
     other = [i for i in items if any(not applies.get(m.name, True) for m in i.iter_markers())]
-    config.hook.pytest_deselected(items=other)
-    items[:] = [item for item in items if item not in other]
+    if config.option.second:
+        files = {f"test_{name}" for name in FOR_EACH_USER}
+        other += [i for i in items if not (i.path.stem in files or i.get_closest_marker("root"))]
+    left_out = set(other)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -76,7 +76,7 @@ def test_an_async_sandbox_mirrors_the_other(workspace, state):
             meet = "touch /tmp/{}; until [ $(ls /tmp | wc -l) = 10 ]; do sleep 0.05; done; touch b"
             results = await asyncio.gather(*(box.run(meet.format(n)) for n in range(10)))
             assert all(result.ok for result in results)
-            assert threading.active_count() <= threads
+            assert threading.active_count() <= threads + 1  # that which waits for idleness
             assert [change.path for change in await box.diff()] == ["a", "b"]
             await box.rollback(mark)
             assert (await box.commit()).changes == [nsbox.Change("a", "added", True)]

@@ -154,6 +154,8 @@ class Transaction:
         if not readable and not self._discard:
             return Settled([], f"the changes are kept in {changes.files}, as {changes.reason}")
         problem = None
+        if not readable:
+            notes += (f"the changes are not listed, as {changes.reason}",)
         try:
             if violation:  # evidence, even in the mode discard
                 if work.withhold(changes, violation):
