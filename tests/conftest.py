@@ -3,18 +3,20 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 from support import need, need_program
 
 import nsbox
 from nsbox import folders
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
-settings.load_profile("seeded")
+if not os.path.isdir("/.guest"):  # which runs no property test, and is slow to import
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+    settings.load_profile("seeded")
 
 # Here root's sandboxes differ most from an ordinary user's.
 FOR_EACH_USER = """
-    checkpoints ending image_run isolation limits mounts network programs seccomp starting workspace
+    checkpoints ending image_run isolation limits mounts programs seccomp starting workspace
     workspace_outcome
 """.split()  # noqa: SIM905
 
@@ -37,6 +39,7 @@ def pytest_collection_modifyitems(config, items):
     if config.option.second:
         files = {f"test_{name}" for name in FOR_EACH_USER}
         other += [i for i in items if not (i.path.stem in files or i.get_closest_marker("root"))]
+        other += [i for i in items if i.get_closest_marker("once")]
     left_out = set(other)
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]

@@ -145,6 +145,7 @@ def test_a_sparse_file_stays_sparse_and_a_socket_is_left_out(workspace, mode):
     assert (info.st_size, info.st_blocks < 100) == ((100 << 30) + 2, True)
 
 
+@pytest.mark.once
 def test_a_tree_too_deep_to_open_is_kept_and_can_be_dropped(workspace, state):
     code = "import os\nfor _ in range(3000): os.mkdir('d'); os.chdir('d')"
     result = nsbox.run(["python3", "-c", code], workspace=workspace)
@@ -296,6 +297,7 @@ nsbox.run(sys.argv[2], workspace=sys.argv[3], check=True)
 """
 
 
+@pytest.mark.once
 def test_a_kill_at_any_point_of_applying_loses_nothing(tmp_path, state):
     code = (
         "rm -r d t; echo 2 > d; mkdir t; echo 2 > t/new; ln t/new link; echo 2 > edited; ln -s d s"

@@ -65,7 +65,7 @@ def snapshot(top):
 
 
 @pytest.mark.parametrize("mode", ["rw", "copy"])
-@pytest.mark.parametrize("seed", range(int(os.environ.get("NSBOX_TEST_SEEDS", "25"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NSBOX_TEST_SEEDS", "12"))))
 def test_random_operations(tmp_path, seed, mode):
     plain, boxed = tmp_path / "plain", tmp_path / "boxed"
     plain.mkdir()

@@ -108,7 +108,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="too few jobs for a fair figure")
     parser.add_argument("--memory", type=int, nargs="+", metavar="JOBS")
     args = parser.parse_args()
-    count, rounds = (60, 1) if args.quick else (1000, 5)
+    count, rounds = (60, 1) if args.quick else (200, 3)
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     with peers.bench() as folder:
         if args.memory:

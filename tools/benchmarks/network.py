@@ -103,7 +103,7 @@ def start_tinyproxy(lab):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--quick", action="store_true", help="small transfers, as in CI")
+    parser.add_argument("--quick", action="store_true", help="small transfers")
     quick = parser.parse_args().quick
     with tempfile.TemporaryDirectory() as folder:
         lab = network_lab.Lab(Path(folder))

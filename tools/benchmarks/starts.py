@@ -81,7 +81,7 @@ def sustained(folder, scale):
         return [1000 * workers * count / milliseconds]
 
     contenders = {name: lambda name=name: turn(name) for name in ("bubblewrap", "nsbox.run")}
-    compare(f"Sustained in {workers} processes", contenders, min(scale, 5), "runs/s")
+    compare(f"Sustained in {workers} processes", contenders, min(scale, 3), "runs/s")
 
 
 def command_line(folder, scale):
@@ -130,7 +130,7 @@ def workspace(folder, scale):
         return lambda: [timed(lambda: nsbox.run("echo 1 >> 0/0", **settings))]
 
     contenders = {f"{n:,} files": one_edit(n) for n in (100, 1000 * scale**2)}
-    compare("One edit in a workspace, applied", contenders, 20 * scale)
+    compare("One edit in a workspace, applied", contenders, 10 * scale)
 
 
 def main():
