@@ -41,6 +41,8 @@ class Handles:
 class Standby:
     """Init's hold on such a process."""
 
+    took_order = False  # known in a lasting sandbox, once `failure` has been read
+
     def __init__(self, job: Job, berth: Berth, handles: Handles) -> None:
         ours, theirs = (end.detach() for end in _socket.socketpair())
         self._line, self._mailbox = ours, process.map_shared(_MAILBOX)
@@ -89,6 +91,7 @@ class Standby:
             said = os.read(self._line, 65536)
         except OSError:
             said = b""
+        self.took_order, said = said.startswith(b"!"), said.removeprefix(b"!")
         return os.fsdecode(said).split("\0") if said else []
 
     def close(self) -> None:
@@ -162,6 +165,8 @@ def _filter_and_exec(
     with step("wait for the arguments"):
         if not syscall("read", line, word, 1, 0, 0, secret):
             raise EOFError
+        if job["lasting"]:
+            syscall("write", line, b"!", 1, 0, 0, secret)
     with step("enter the working directory"):
         syscall("chdir", header[0], 0, 0, 0, 0, secret)
     with step("exec"):

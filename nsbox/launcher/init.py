@@ -188,7 +188,9 @@ class _Init:
             self._over, self._occupied = True, False
             used = resource.getrusage(resource.RUSAGE_CHILDREN)
         exec_error = self._commands.exec_error(command)
-        if command.began is None:
+        # Another command's kill can take effect only after the order has been given.
+        forestalled = lasting and status == signal.SIGKILL and not command.standby.took_order
+        if command.began is None or (forestalled and command.program):
             self._control.report("lost", command.number)
             return
         if not command.only_reads and (limit := self._quota.check(final=True)):

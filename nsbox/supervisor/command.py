@@ -190,14 +190,18 @@ class Command:
             self._stop_pending = True
         elif kind == "ended":
             self._on_ended(fields)
-        elif kind == "lost" and self.may_have_run and self._meter.exceeded(0, 0, None):
-            self.cut_short()  # there was not even the memory to start it
+        elif kind == "lost" and self.may_have_run and self._deserves_no_retry():
+            self.cut_short()
             self._box.on_outcome(self)
         elif kind == "lost":
             self._box.on_lost(self, "the command's process was killed before it could start")
         else:
             self.was_spare, (step, subject, code, cause) = False, fields
             self._box.on_lost(self, remedies.explain(step, subject, int(code), cause))
+
+    def _deserves_no_retry(self) -> bool:
+        killed = self.was_killed or (self.began is not None and not self.was_spare)
+        return killed or self._meter.exceeded(0, 0, None) is not None
 
     def _on_started(self, began: float, pid: int, tag: str, master: list[int]) -> None:
         assert self.order and self.outbox

@@ -60,7 +60,8 @@ class Lasting(Box):
     def on_order(self, channel: Channel, order: wire.Order) -> None:
         stdio, outbox = order["stdio"], Outbox(self.loop, channel)
         self._orders += 1
-        usual = not (order["task"] or stdio["terminal"] or "stdout" in stdio["streams"])
+        # Once the caller has a command's streams, it could not be tried again in another process.
+        usual = not order["task"] and stdio["streams"] == CAPTURING["streams"]
         spare, self._spare = (self._spare, None) if usual else (None, self._spare)
         if not (command := spare or self._prepare_for(order, outbox)):
             return
