@@ -107,9 +107,11 @@ def ps(as_json: bool) -> None:
 
 def _is_waiting(process: Any) -> bool:
     """For the next command."""
+    import psutil
+
     try:
         return bool(process.name() == "nsbox-init")
-    except Exception:  # it has exited
+    except psutil.Error:  # it has exited
         return True
 
 

@@ -19,13 +19,12 @@ from nsbox.launcher.commands import Command, Commands, isolated, kill_and_reap_a
 from nsbox.launcher.quota import Quota
 from nsbox.launcher.signals import signal
 from nsbox.launcher.steps import StepError, step
-from nsbox.linux import mounts, process
+from nsbox.linux import clock, mounts, process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from nsbox.wire import Berth, Job, Stage
 
-_CLOCK_REALTIME_COARSE = 5
 _KILL_ROUNDS = 20
 
 
@@ -64,7 +63,8 @@ def _set_up(control: Channel) -> _Init:
             os.chdir("/")
         commands.cgroup_namespace = _cgroup_namespace(cgroups, place.proc) if cgroups else None
         _keep(process.CAP_SYS_ADMIN | process.CAP_SYS_PTRACE)  # to mount, and to see who holds it
-    _await_file_clock(job["stage"])
+    if job["stage"]:  # changes are found by their times
+        clock.await_passing(job["stage"]["since"])
     control.report("ready", 0, fds=[place.proc])
     return _Init(job, control, place, commands)
 
@@ -162,7 +162,7 @@ class _Init:
         self._place.stage = fds[1]
         self._quota.restage(stage["baseline"], fds[1])
         self._commands.restrict_executables()
-        _await_file_clock(stage)
+        clock.await_passing(stage["since"])
         self._control.report("mounted", 0)
 
     def _kill_all(self) -> None:
@@ -200,12 +200,6 @@ class _Init:
         usage = now - command.began, cpu, blocks[0] * 512, blocks[1] * 512
         full = [os.fsdecode(path) for path, fd in self._place.scratch.items() if _is_full(fd)]
         self._control.report("ended", command.number, status, *usage, *exec_error, *full)
-
-
-def _await_file_clock(stage: Stage | None) -> None:
-    """File times come from a clock that lags by up to a tick, and changes are found by them."""
-    while stage and 0 <= stage["since"] - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) < 10**8:
-        time.sleep(0.0005)
 
 
 def _is_full(tmpfs: int) -> bool:

@@ -44,8 +44,7 @@ class Lasting(Box):
         for member in self.cgroup.members:
             member.subdivide()
         self.witness.standing = len(self.witness.warnings)
-        facts = {"enforced": self.limits.enforced, "fallback": self.limits.fallback_warning()}
-        self.outbox.send(("ready", facts))
+        self.outbox.send(("ready", {"fallback": self.limits.fallback_warning()}))
         if lifetime := self._request["expires"]:
             self.scope.after("expire", lifetime, lambda: self._close("lifetime"))
 

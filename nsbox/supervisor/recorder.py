@@ -11,13 +11,12 @@ import os
 import signal
 import stat
 import struct
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from nsbox.launcher import lookup
-from nsbox.linux import kernelfs, paths
+from nsbox.linux import clock, kernelfs, paths
 from nsbox.supervisor import response
 
 if TYPE_CHECKING:
@@ -27,7 +26,6 @@ _AT_EXECFN = 31
 _CLONE_THREAD = 0x10000
 _MFD_NOEXEC_SEAL = 0x8
 _SA_FLAGS_AT, _SA_RESTART = 8, 0x1000_0000
-_CLOCK_OF_FILES = 5  # CLOCK_REALTIME_COARSE
 _PATH_MAX = 4096
 _MOST_INTERPRETERS = 5
 _MOST_FACTS = 20_000
@@ -44,7 +42,7 @@ class Recorder:
         self._refusing, _, self._names = refusals
         self._told: set[tuple[str, object]] = set()
         self._knows_launch = False
-        self._began = time.clock_gettime_ns(_CLOCK_OF_FILES)
+        self._began = clock.of_files()
 
     def allows(self, number: int, values: list[int]) -> bool:
         """As the ordinary filter would. A refusal with no severity never leaves the kernel."""

@@ -14,12 +14,12 @@ import time
 from contextlib import suppress
 
 from nsbox import state
+from nsbox.linux import clock
 from nsbox.workspace import copying, epochs, scan, showing, stages
 from nsbox.workspace.folder import Folder, is_dir, join, remove_tree
 from nsbox.workspace.store import ChangeSet
 
 Entries = dict[str, os.stat_result]
-_CLOCK_REALTIME_COARSE = 5
 _COPIED = "copied.json"
 
 
@@ -124,9 +124,7 @@ def _save_origins(folder: str, entries: Entries) -> None:
     # A socket is not saved, so it never counts as unchanged.
     kept = {p: _origin(info) for p, info in entries.items() if not stat.S_ISSOCK(info.st_mode)}
     state.save(f"{folder}/origins.json", {"entries": kept})
-    now = time.time_ns()
-    while 0 <= now - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) < 10**8:  # it stamps files
-        time.sleep(0.001)
+    clock.await_passing(time.time_ns())
 
 
 class _Mirror:

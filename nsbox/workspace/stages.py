@@ -9,6 +9,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from nsbox import state
+from nsbox.linux import clock
 from nsbox.workspace.copying import MODE, Owners, TreeCopy, can_copy
 from nsbox.workspace.folder import Folder, ancestors, is_dir, join, remove_tree
 from nsbox.workspace.store import ChangeSet
@@ -38,7 +39,7 @@ def prepare(changes: ChangeSet, left_empty: list[str]) -> tuple[int, int]:
         os.chmod(changes.files, top.st_mode & (MODE | stat.S_ISGID))
         os.utime(changes.files, ns=(top.st_atime_ns, top.st_mtime_ns))
         return 0, 0
-    while time.clock_gettime_ns(5) <= changes.since:  # the coarse clock, which stamps files
+    while clock.of_files() <= changes.since:
         time.sleep(0.001)
     with Folder(changes.workspace) as host, Folder(changes.files) as stage:
         copy = TreeCopy(host, stage, owners(changes, to_host=False))
