@@ -27,6 +27,8 @@ Stream: TypeAlias = Literal["buffer", "pipe", "terminal", "stdout"]
 # "read" or "write", the working directory, a path, and the most bytes to copy.
 Task: TypeAlias = tuple[str, bytes, bytes, int]
 
+Label: TypeAlias = tuple[Literal["apparmor", "selinux"], bytes]
+
 # How to answer the calls that reach the supervisor: for each number its rules, as (conditions,
 # errno, type, severity, why, hint); the errno for a call that matches none; each number's name.
 Refusal: TypeAlias = tuple[list[tuple[int, str, int, int]], int, str, str, str, str]
@@ -41,6 +43,7 @@ class Command(TypedDict):
     umask: int
     filter: bytes | None
     executables: list[bytes] | None
+    label: Label | None
 
 
 class Limits(TypedDict):

@@ -53,7 +53,8 @@ def show_effective(name: str | None, as_json: bool, **flags: Any) -> None:
         show_json({"policy": document, **host_wide, "origins": origins, "notes": effective.notes})
         return
     show(f"version = {document['version']}")
-    show(f"level = {document['level']}  # {origins['level']}")
+    for key in filter(origins.__contains__, document):
+        show(f"{key} = {_toml(document[key])}  # {origins[key]}")
     for section, table in document.items():
         if isinstance(table, dict) and table:
             show()

@@ -12,7 +12,7 @@ import os
 import resource
 import sys
 
-from nsbox.launcher import files
+from nsbox.launcher import files, labels
 from nsbox.launcher.signals import signal
 from nsbox.launcher.steps import StepError, step
 from nsbox.linux import landlock, process, seccomp
@@ -31,8 +31,8 @@ _Header = ctypes.c_void_p * 4  # the folder, the program, the arguments, the env
 class Handles:
     """The descriptors that the command's process needs on its way. Exec closes them all."""
 
-    def __init__(self, supervisor: int, pipes: list[int], cgroups: list[int]) -> None:
-        self.supervisor, self.pipes, self.cgroups = supervisor, pipes, cgroups
+    def __init__(self, supervisor: int, proc: int, pipes: list[int], cgroups: list[int]) -> None:
+        self.supervisor, self.proc, self.pipes, self.cgroups = supervisor, proc, pipes, cgroups
         self.terminal: int | None = None
         self.ruleset: int | None = None
         self.cgroup_namespace: int | None = None  # a lasting sandbox's
@@ -150,6 +150,8 @@ def _confine(job: Job, berth: Berth, handles: Handles) -> None:
     if handles.ruleset is not None:
         with step("use Landlock"):
             landlock.restrict_self(handles.ruleset)
+    if label := job["command"]["label"]:
+        labels.take(handles.proc, label, at_once=berth["task"] is not None)  # a task has no exec
 
 
 def _filter_and_exec(

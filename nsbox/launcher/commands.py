@@ -58,7 +58,8 @@ class Commands:
             os.chdir("/")
 
     def prepare(self, berth: Berth, fds: list[int]) -> None:
-        handles = Handles(self._control.fileno(), fds[: berth["pipes"]], fds[berth["pipes"] :])
+        pipes, cgroups = fds[: berth["pipes"]], fds[berth["pipes"] :]
+        handles = Handles(self._control.fileno(), self._place.proc, pipes, cgroups)
         handles.ruleset, handles.cgroup_namespace = self._ruleset, self.cgroup_namespace
         tag, master = berth["tag"], None
         try:

@@ -14,7 +14,7 @@ import select
 import time
 
 from nsbox.channel import Channel, close_all
-from nsbox.launcher import network, remount, root, trees
+from nsbox.launcher import labels, network, remount, root, trees
 from nsbox.launcher.commands import Command, Commands, isolated, kill_and_reap_all
 from nsbox.launcher.quota import Quota
 from nsbox.launcher.signals import signal
@@ -56,6 +56,8 @@ def _set_up(control: Channel) -> _Init:
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, signal.SIGTTOU])
+    if job["command"]["label"]:
+        labels.try_out(place.proc, job["command"]["label"])
     commands = Commands(job, control, place)
     if job["lasting"]:
         with step("enter the working directory", job["command"]["cwd"]):

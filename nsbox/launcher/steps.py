@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 OVERLAY_STEP = "mount an overlay"  # the one failure that has a fall-back
+APPARMOR_STEP, SELINUX_STEP = "enter the AppArmor profile", "take the SELinux label"
 
 
 class StepError(Exception):

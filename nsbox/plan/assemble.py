@@ -14,7 +14,7 @@ import msgspec
 from nsbox.errors import PolicyError, SetupError
 from nsbox.linux import calls, kernelfs
 from nsbox.linux.process import NAMESPACES
-from nsbox.plan import environment, guards, network, system
+from nsbox.plan import environment, guards, label, network, system
 from nsbox.plan.paths import rebase, within
 from nsbox.plan.shares import Shares
 from nsbox.policy import values
@@ -68,6 +68,8 @@ def prepare(effective: Effective, protected: Sequence[str] = ()) -> Prepared:
 def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
     policy = effective.policy
     process, files, level = policy.process, policy.filesystem, policy.level
+    if policy.runtime != "native":
+        raise PolicyError(f"runtime {policy.runtime} is not available")
     image = None
     if files.image or policy.images.require_signed:
         from nsbox.plan.image import choose
@@ -105,6 +107,7 @@ def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
             "umask": _umask(),
             "filter": None,
             "executables": [os.fsencode(path) for path in process.executables or ()] or None,
+            "label": label.choose(process),
         },
         "limits": _limits(effective),
         "required": sorted(effective.asked | (effective.ceilings.keys() - {"open_files"})),
@@ -129,6 +132,7 @@ def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
     enforced["seccomp"] = printable(policy.syscalls.profile) if whitelist else "blacklist"
     enforced |= {"allow_fork": process.allow_fork, "allow_exec": process.allow_exec}
     enforced["executables"] = process.executables and list(map(printable, process.executables))
+    enforced |= {"apparmor": process.apparmor, "selinux": process.selinux}
     enforced["workspace"] = files.workspace_mode if shares.workspace else None
     enforced |= {} if level else {"seccomp": None}
     enforced |= {"image": image.label if image else None, **access.enforced}

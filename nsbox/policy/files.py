@@ -14,7 +14,8 @@ from nsbox.policy.model import CEILINGS, HOST_WIDE, SECTIONS, SETTINGS, Setting
 
 VERSION = 1
 PROFILES = "default", "strict", "agent", "build", "judge"
-_TOP = ["$schema", "version", "extends", "level", *SECTIONS, "ceilings", "allow_level_0"]
+_UNSECTIONED = [setting.key for setting in SETTINGS.values() if not setting.section]
+_TOP = ["$schema", "version", "extends", *_UNSECTIONED, *SECTIONS, "ceilings", "allow_level_0"]
 _LONGEST_CHAIN = 32
 
 

@@ -204,6 +204,8 @@ class Merger:
                 self.conflict(root, "level", "level 1 keeps the host's own paths")
         if values["rootfs"] and values["image"]:
             self.conflict("image", "rootfs", "a sandbox has one root")
+        if values["apparmor"] and values["selinux"]:
+            self.conflict("apparmor", "selinux", "a kernel runs only one of the two")
         if values["pass_env"] and values["env_mode"] != "explicit":
             self.conflict("pass_env", "env_mode", "only the mode explicit uses the list")
         if values["syscall_mode"] == "blacklist":

@@ -151,6 +151,14 @@ class Process(_Section, frozen=True):
             ("--executable",),
         ),
     ] = None
+    apparmor: Annotated[
+        str | None,
+        About(values.APPARMOR, "A loaded AppArmor profile to put the command under."),
+    ] = None
+    selinux: Annotated[
+        str | None,
+        About(values.SELINUX, "An SELinux label to give the command."),
+    ] = None
 
 
 class Resources(_Section, frozen=True):
@@ -375,6 +383,13 @@ class Policy(_Section, frozen=True, kw_only=True):
             level_0=True,
         ),
     ] = 2
+    runtime: Annotated[
+        str,
+        About(
+            values.choice("native", "runsc"),
+            "What answers the command's system calls: the host's kernel, or gVisor.",
+        ),
+    ] = "native"
     filesystem: Filesystem = msgspec.field(default_factory=Filesystem)
     process: Process = msgspec.field(default_factory=Process)
     resources: Resources = Resources()

@@ -280,6 +280,17 @@ def _hostname(value: Any, base: str) -> str:
     return string(value)
 
 
+def _label(pattern: str, what: str) -> Parser:
+    def parse(value: Any, base: str) -> str | None:
+        if (name := string(value).strip()).lower() == "none":
+            return None
+        if not re.fullmatch(pattern, name, re.ASCII):
+            raise expected(f"{what}, or none", value)
+        return name
+
+    return parse
+
+
 def integer(least: int, most: int, metavar: str = "N") -> Kind:
     """A number that is not a limit, and so cannot be none."""
 
@@ -405,6 +416,10 @@ SOCKET = optional(host_path, "SOCKET")
 INTERPRETER = optional(_interpreter, "INTERPRETER")
 SANDBOX_FOLDER = optional(_name, "DIR")
 CGROUP = optional(_name, "CGROUP")
+APPARMOR = optional(_label(r"[\w/][\w./+@-]{0,254}", "the name of a profile"), "PROFILE")
+SELINUX = optional(
+    _label(r"(?:[\w.-]{1,255}:){2}[\w.:,-]{1,2000}", "a label such as user:role:type:s0"), "LABEL"
+)
 HOSTNAME = Kind(_hostname, "NAME", _TEXT)
 ID = integer(0, 2**31 - 1, "ID")
 CPUSET = Kind(cpu_list, "CPUS", {"type": ["string", "integer", "array", "null"]}, spell=_spell_cpus)

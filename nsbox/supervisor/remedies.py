@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import os
 
+from nsbox import folders
+from nsbox.launcher.steps import APPARMOR_STEP, SELINUX_STEP
 from nsbox.linux.kernelfs import read_optional
 
 _REFUSED = errno.EPERM, errno.EACCES
@@ -56,6 +58,11 @@ def _remedy(step: str, code: int) -> str | None:
         return "start nsbox from inside the delegated subtree that --cgroup-parent names"
     if step == "use Landlock" and code in (errno.ENOSYS, errno.EOPNOTSUPP):
         return "`executables` needs it: add landlock to the lsm= list on the kernel's command line"
+    if step == APPARMOR_STEP and code == errno.ENOENT:
+        shipped = folders.shipped("profiles", "apparmor", "nsbox")
+        return f"`sudo apparmor_parser --replace FILE` loads one, and nsbox's own is {shipped}"
+    if step == SELINUX_STEP and code == errno.EINVAL:
+        return "the loaded policy has no such label"
     if step == "load the seccomp filter" and code == errno.EBUSY:
         return "the kernel allows one seccomp listener, and the sandbox around nsbox has it"
     if code == errno.ENOSYS:
