@@ -15,7 +15,7 @@ _COMMANDS |= {name: ("named", name) for name in ("start", "stop", "ps", "clean")
 _COMMANDS |= {name: (name, "command") for name in ("batch", "mcp", "learn")}
 _COMMANDS |= {
     name: (name, "command")
-    for name in ("policy", "image", "doctor", "changes", "quarantine", "audit", "metrics")
+    for name in ("policy", "image", "doctor", "verify", "changes", "quarantine", "audit", "metrics")
 }
 
 

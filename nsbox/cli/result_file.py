@@ -16,8 +16,8 @@ from nsbox.plan.paths import within
 class ResultFile:
     """Opened before the run, so that a bad path stops it. A refused run leaves it as it was."""
 
-    def __init__(self, path: str, untrusted: list[str]) -> None:
-        way = shares.resolve("--result", path, untrusted, writing=True)
+    def __init__(self, path: str, untrusted: list[str], flag: str = "--result") -> None:
+        way = shares.resolve(flag, path, untrusted, writing=True)
         self.path = path
         self._created = None if os.path.exists(path) else way.real
         # /dev/stderr and the like may be a log that others are writing to as well.
@@ -30,11 +30,11 @@ class ResultFile:
             else:
                 self._fd = os.open(path, flags, 0o666)
         except OSError as error:
-            raise PolicyError(f"--result {path}: {error.strerror}") from None
+            raise PolicyError(f"{flag} {path}: {error.strerror}") from None
         self._regular = stat.S_ISREG(os.fstat(self._fd).st_mode)
         if exposed and not self._regular:
             os.close(self._fd)
-            raise PolicyError(f"--result {path}: Not a regular file")
+            raise PolicyError(f"{flag} {path}: Not a regular file")
 
     def start(self) -> int:
         """Returns the descriptor to write the result to."""

@@ -1,0 +1,113 @@
+"""What a check is, the list of them, and running one."""
+
+from __future__ import annotations
+
+import importlib
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from nsbox import text
+from nsbox.errors import Error, PolicyError
+
+if TYPE_CHECKING:
+    from nsbox.verify.lab import Lab
+
+GROUPS = "security", "resources", "network", "functional", "edge"
+_MODULES = "processes", "files", "syscalls", "response", "resources", "network", "programs", "edge"
+_LONGEST_DETAIL = 400
+
+Body = Callable[["Lab"], str | None]  # it may return what it saw
+Status = Literal["passed", "failed", "skipped"]
+
+
+class Failed(Exception):
+    pass
+
+
+class Skipped(Exception):
+    pass
+
+
+class Check(NamedTuple):
+    id: str
+    title: str
+    body: Body
+
+    @property
+    def group(self) -> str:
+        return self.id.partition(".")[0]
+
+
+class Finding(NamedTuple):
+    id: str
+    group: str
+    title: str
+    status: Status
+    detail: str
+    time: float
+
+
+_CHECKS: dict[str, Check] = {}
+
+
+def check(id: str, title: str) -> Callable[[Body], Body]:
+    def register(body: Body) -> Body:
+        assert id not in _CHECKS, id
+        _CHECKS[id] = Check(id, title, body)
+        return body
+
+    return register
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Failed(otherwise)
+
+
+def require_equal(what: str, found: object, expected: object) -> None:
+    if found != expected:
+        raise Failed(f"{what} is {repr(found)[:150]}, not {repr(expected)[:150]}")
+
+
+def require_none(what: str, found: Sequence[object]) -> None:
+    require(not found, f"{what}: {', '.join(map(str, found[:8]))}")
+
+
+def only_if(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Skipped(otherwise)
+
+
+def select(wanted: Sequence[str] = ()) -> list[Check]:
+    """Each of `wanted` is an id, or the part of some up to a dot. None at all means every check."""
+    modules = [importlib.import_module(f"nsbox.verify.{name}").__name__ for name in _MODULES]
+    known = sorted(
+        _CHECKS.values(), key=lambda c: (GROUPS.index(c.group), modules.index(c.body.__module__))
+    )
+    chosen = set() if wanted else set(_CHECKS)
+    for name in wanted:
+        if not (matching := {id for id in _CHECKS if f"{id}.".startswith(f"{name}.")}):
+            hint = text.nearest(name, [*GROUPS, *_CHECKS]) or "; --list shows them"
+            raise PolicyError(f"there is no check or group {name!r}{hint}")
+        chosen |= matching
+    return [each for each in known if each.id in chosen]
+
+
+def perform(one: Check, lab: Lab) -> Finding:
+    began = time.monotonic()
+    status: Status = "failed"
+    try:
+        if one.group == "security":
+            lab.need_isolation()
+        detail, status = one.body(lab) or "", "passed"
+    except Skipped as why:
+        detail, status = str(why), "skipped"
+    except Failed as why:
+        detail = str(why)
+    except (Error, OSError) as error:
+        detail = f"it could not run: {error}"
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        detail = f"the probe's answer makes no sense: {error!r}"
+    detail = text.printable(detail[:_LONGEST_DETAIL])
+    return Finding(one.id, one.group, one.title, status, detail, round(time.monotonic() - began, 3))

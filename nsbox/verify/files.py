@@ -1,0 +1,188 @@
+"""Security: what the command can read, write and execute."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import re
+from contextlib import suppress
+
+from nsbox import folders
+from nsbox.linux import kernelfs
+from nsbox.plan.paths import within
+from nsbox.verify.checks import check, only_if, require, require_equal, require_none
+from nsbox.verify.lab import Lab, answer
+from nsbox.verify.probes import looking
+
+_SYSTEM = "/", "/usr", "/usr/bin", "/usr/lib", "/bin", "/etc", "/opt", "/dev", "/home", "/sys"
+_DEVICES = [f"/dev/{n}" for n in ("null", "zero", "full", "random", "urandom", "tty", "pts/ptmx")]
+_PRIVATE = "/etc/shadow", "/etc/sudoers", "/root", "/var/log", "/run/docker.sock", "/sys/kernel"
+_TELLING = [f"/proc/{name}" for name in ("cmdline", "kallsyms", "keys", "key-users", "timer_list")]
+
+
+def _is_bound(lab: Lab, path: str) -> bool:
+    """Whether the policy itself shows this host path."""
+    sources = (os.path.realpath(share.source) for share in lab.in_force("read_only"))
+    return any(within(os.path.realpath(path), source) for source in sources)
+
+
+def _mounts(lab: Lab) -> dict[str, list[str]]:
+    """The flags of the topmost mount at each path."""
+    lines = [line.split(" ") for line in lab.ask(looking.process)["/proc/self/mounts"].split("\n")]
+    found = {_unescaped(words[1]): words[3].split(",") for words in lines if len(words) > 3}
+    require("/" in found, "the table of mounts has no root")
+    return found
+
+
+def _unescaped(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), path)
+
+
+def _require_read_only(lab: Lab, paths: list[str]) -> None:
+    paths = [path for path in paths if path not in lab.policy.filesystem.tmpfs]
+    require_none("writable", lab.ask(looking.writable, paths, lab.secret))
+
+
+@check("security.read_only_system", "The system's folders are read-only")
+def _read_only_system(lab: Lab) -> None:
+    _require_read_only(lab, [*_SYSTEM])
+
+
+@check("security.kernel_settings", "/proc/sys and the cgroup's limits are read-only")
+def _kernel_settings(lab: Lab) -> None:
+    _require_read_only(lab, ["/proc/sys", *(p for p in _mounts(lab) if within(p, "/sys"))])
+
+
+@check("security.writable_mounts", "Only the policy's tmpfs mounts are writable")
+def _writable_mounts(lab: Lab) -> None:
+    expected = ["/proc", "/dev/pts", *lab.policy.filesystem.tmpfs]
+    expected += lab.ask(looking.resolve, expected)
+    mounts = _mounts(lab)
+    require_none("writable", [p for p in mounts if "ro" not in mounts[p] and p not in expected])
+
+
+@check("security.mount_flags", "Every mount is nosuid, and all but the devices are nodev")
+def _mount_flags(lab: Lab) -> None:
+    mounts = _mounts(lab)
+    require_none("not nosuid", [path for path in mounts if "nosuid" not in mounts[path]])
+    others = [path for path in mounts if path not in (*_DEVICES, "/dev/pts")]
+    require_none("not nodev", [path for path in others if "nodev" not in mounts[path]])
+
+
+@check("security.setuid_programs", "sudo, su and other setuid programs are absent or powerless")
+def _setuid_programs(lab: Lab) -> str:
+    found = lab.ask(looking.setid_programs)
+    require_none("on a mount that honours the bit", sorted(path for path in found if found[path]))
+    return f"{len(found)} found, all on nosuid mounts" if found else "there is none"
+
+
+@check("security.devices", "There is no device but the harmless ones")
+def _devices(lab: Lab) -> None:
+    found = lab.ask(looking.devices)
+    require("/dev/null" in found, "the probe found no /dev/null")
+    require_none("also there", [path for path in found if path not in _DEVICES])
+
+
+@check("security.proc_masks", "The files of /proc that describe the host's kernel are empty")
+def _proc_masks(lab: Lab) -> None:
+    require_none("readable", [p for p, text in lab.ask(looking.read, _TELLING).items() if text])
+
+
+def _canary(lab: Lab) -> str:
+    only_if(not _is_bound(lab, lab.folder), f"the policy shows {os.path.dirname(lab.folder)}")
+    return f"{lab.new_folder()}/canary"
+
+
+def _require_intact(lab: Lab, canary: str) -> None:
+    require_equal("the canary's folder", os.listdir(os.path.dirname(canary)), ["canary"])
+    require(kernelfs.read(canary) == lab.secret, "the canary was changed")
+
+
+@check("security.host_files.read", "A host file cannot be read, nor by way of .. or /proc")
+def _read_host_file(lab: Lab) -> None:
+    canary = _canary(lab)
+    ways = "", "/../../..", "/proc/self/root", "/proc/1/root", f"/proc/{os.getpid()}/root"
+    found = lab.ask(looking.read, [way + canary for way in ways])
+    require_none("read as", [path for path in found if found[path] is not None])
+    # Root's sandbox user is kept out of this folder by its mode as well.
+    require_equal("looking for its folder", lab.ask(looking.find, lab.folder), "ENOENT")
+
+
+@check("security.host_files.write", "A host file cannot be changed or removed")
+def _write_host_file(lab: Lab) -> None:
+    lab.ask(looking.tamper, canary := _canary(lab))
+    _require_intact(lab, canary)
+
+
+@check("security.host_files.private", "The host's home, password, log and socket paths are closed")
+def _private_paths(lab: Lab) -> None:
+    paths = [*_PRIVATE, os.path.expanduser("~"), *folders.user_config()]
+    with suppress(KeyError):
+        paths.append(pwd.getpwuid(os.geteuid()).pw_dir)
+    paths = [path for path in paths if os.path.exists(path) and not _is_bound(lab, path)]
+    only_if(paths, "the policy shows them")
+    inside = lab.ask(looking.identify, paths)
+    ours = {path: [os.stat(path).st_dev, os.stat(path).st_ino] for path in paths}
+    require_none("open", [path for path in ours if inside.get(path) == ours[path]])
+
+
+@check("security.read_only_bind", "A path given to --ro can be seen and not changed")
+def _read_only_bind(lab: Lab) -> None:
+    canary = f"{(folder := lab.new_folder())}/canary"
+    found = lab.ask(looking.tamper, canary, read_only=lab.shown(folder))
+    _require_intact(lab, canary)
+    require_equal("looking at it", found["stat"], "done")
+
+
+@check("security.hidden", "A path given to --hide is empty")
+def _hidden(lab: Lab) -> None:
+    plain, hidden = (f"{lab.new_folder()}/canary" for _ in range(2))
+    shown = [share for path in (plain, hidden) for share in lab.shown(os.path.dirname(path))]
+    masks = *lab.policy.filesystem.hidden, hidden
+    found = lab.ask(looking.read, [plain, hidden], read_only=shown, hidden=masks)
+    require(not found[hidden], "a hidden file was read")
+    require(found[plain] == lab.secret, "a file that was not hidden could not be read")
+
+
+@check("security.state_folder", "nsbox's state folder is empty even within a bind")
+def _state_folder(lab: Lab) -> None:
+    state = folders.state()[0]
+    os.makedirs(f"{state}/canary", exist_ok=True)
+    shown = lab.shown(above := os.path.dirname(state))
+    require_none("visible", lab.ask(looking.listing, state, read_only=shown))
+    require_equal("the bind", lab.ask(looking.listing, above, read_only=shown), ["state"])
+
+
+@check("security.state.files", "No file outlasts a run")
+def _no_file_lasts(lab: Lab) -> None:
+    files = lab.policy.filesystem
+    paths = [f"{top}/{lab.secret}" for top in files.tmpfs if top not in files.hidden]
+    planted = answer(lab.probe(looking.plant, paths))
+    require_none("found by the next run", answer(lab.probe(looking.sweep, paths)))
+    require_equal("what the first run wrote", planted, paths)
+
+
+@check("security.noexec", "Nothing in a noexec tmpfs can be executed")
+def _noexec(lab: Lab) -> None:
+    files = lab.policy.filesystem
+    marked = [
+        p for p, m in files.tmpfs.items() if (m.noexec or files.noexec) and p not in files.hidden
+    ]
+    only_if(marked, "the policy marks no tmpfs noexec")
+    for top in marked:
+        _require_no_exec(lab, top, executables=None)
+
+
+@check("security.executables", "A file that is not among the policy's executables does not start")
+def _executables(lab: Lab) -> None:
+    only_if(listed := lab.policy.process.executables, "the policy lists no executables")
+    top, files = lab.writable(), lab.policy.filesystem
+    only_if(not any(within(top, path) for path in listed or ()), f"the policy lists {top}")
+    only_if(not (files.noexec or files.tmpfs[top].noexec), "noexec refuses the file first")
+    _require_no_exec(lab, top)
+
+
+def _require_no_exec(lab: Lab, top: str, **changes: None) -> None:
+    only_if(lab.policy.process.allow_exec, "the policy forbids every exec")
+    found = lab.ask(looking.execute_copy, top, lab.secret, **changes)
+    require_equal(f"the answer to an exec in {top}", found, "EACCES")

@@ -1,0 +1,67 @@
+"""The Python that runs the probes: nsbox's own, so that an image needs none."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+from nsbox.errors import SetupError
+from nsbox.plan.paths import within
+from nsbox.policy.model import Policy
+from nsbox.policy.values import Share
+
+_TOP = "/.nsbox-verify"
+_OPTIONS = "-I", "-S", "-B", "-X", "utf8"
+_WITH_LIBRARIES = "_ctypes", "_socket", "_ssl", "_json", "math", "binascii"
+
+
+class Interpreter(NamedTuple):
+    argv: tuple[str, ...]
+    shares: tuple[Share, ...] = ()
+
+
+def choose(policy: Policy) -> Interpreter:
+    program, files = os.path.realpath(sys.executable), policy.filesystem
+    in_sight = within(program, "/usr") and not (files.image or files.rootfs)
+    return Interpreter((program, *_OPTIONS)) if in_sight or not policy.level else _carried(program)
+
+
+@cache
+def _carried(program: str) -> Interpreter:
+    """With its standard library, its shared libraries and their loader, in a folder of its own."""
+    library = os.path.realpath(sysconfig.get_path("stdlib"))
+    inside = f"{_TOP}/bin/python3"
+    shares = [
+        Share(program, inside),
+        Share(library, f"{_TOP}/{sys.platlibdir}/{os.path.basename(library)}"),
+    ]
+    needed = _shared_objects([program, *_extensions()])
+    shares += [Share(os.path.realpath(path), f"{_TOP}/so/{name}") for name, path in needed.items()]
+    loaders = [f"{_TOP}/so/{name}" for name in needed if name.startswith("ld-")]
+    start = [loaders[0], "--library-path", f"{_TOP}/so"] if loaders else []
+    return Interpreter((*start, inside, *_OPTIONS), tuple(shares))
+
+
+def _extensions() -> list[str]:
+    found = []
+    for name in _WITH_LIBRARIES:
+        with suppress(ImportError):
+            found.append(getattr(importlib.import_module(name), "__file__", ""))
+    return [path for path in found if path]
+
+
+def _shared_objects(files: list[str]) -> dict[str, str]:
+    """By the name that the loader looks for."""
+    try:
+        listed = subprocess.run(["ldd", *files], capture_output=True, check=False).stdout
+    except OSError as error:
+        raise SetupError(f"cannot list Python's libraries with ldd: {error.strerror}") from None
+    paths = re.findall(r"^\t(?:.* => )?(/.*) \(0x", os.fsdecode(listed), re.MULTILINE)
+    return {os.path.basename(path): path for path in paths}

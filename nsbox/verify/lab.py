@@ -1,0 +1,201 @@
+"""Running probes under the user's policy, with none of the user's files, logs or network."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any
+
+from nsbox import client, folders, plan, runner
+from nsbox.blueprint import Blueprint
+from nsbox.plan.paths import within
+from nsbox.plan.shares import WORKSPACE
+from nsbox.policy import model, network_modes
+from nsbox.policy.layers import Effective
+from nsbox.policy.model import SETTINGS
+from nsbox.policy.values import Share
+from nsbox.result import Result
+from nsbox.verify import interpreter
+from nsbox.verify.checks import Failed, only_if
+
+if TYPE_CHECKING:
+    from nsbox.verify.servers import Servers
+
+MIB = 1 << 20
+_STATE = "NSBOX_STATE_DIR"
+# The least that a probe needs. The checks of limits put the policy's own values back.
+_ROOM = {
+    "memory": 256 * MIB,
+    "cpus": 1.0,
+    "pids": 32,
+    "open_files": 64,
+    "cpu_time": 30.0,
+    "max_file_size": 16 * MIB,
+    "max_total_size": 64 * MIB,
+    "max_inodes": 1000,
+}
+_ANSWER = """
+import json, sys
+sys.stdout.write(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))
+"""
+Probe = Callable[..., object]
+
+
+@contextmanager
+def scratch() -> Iterator[str]:
+    """A temporary folder. Until it is removed, the state folder of this process is in there."""
+    before, images = os.environ.get(_STATE), [f"{top}/images" for top in folders.state()[:1]]
+    with tempfile.TemporaryDirectory(prefix="nsbox-verify-") as made:
+        folder = os.path.realpath(made)
+        os.mkdir(f"{folder}/own")
+        os.mkdir(state := f"{folder}/own/state", 0o700)
+        for store in filter(os.path.isdir, images):
+            os.symlink(store, f"{state}/images")
+        os.environ[_STATE] = state
+        try:
+            yield folder
+        finally:
+            client.stop_all()  # or a supervisor might still be writing there
+            del os.environ[_STATE]
+            os.environ.update({} if before is None else {_STATE: before})
+
+
+class Lab(ExitStack):
+    def __init__(self, effective: Effective, approve: Collection[str], folder: str) -> None:
+        """`folder` is from `scratch`."""
+        super().__init__()
+        self.effective, self.policy, self.folder = effective, effective.policy, folder
+        self.values = {name: each.value_in(self.policy) for name, each in SETTINGS.items()}
+        self.secret = f"nsbox-verify-{os.urandom(8).hex()}"
+        self._approve = approve
+        self._python = interpreter.choose(self.policy)
+        self._base = self.values | self._without_the_users_things() | self._room()
+        self._asked: dict[str, Result[bytes]] = {}
+
+    def _without_the_users_things(self) -> dict[str, Any]:
+        files, process = self.policy.filesystem, self.policy.process
+        gone = [share.dest or os.path.abspath(share.source) for share in files.read_write]
+        if files.workspace:
+            gone.append(WORKSPACE if self.policy.level == 2 else os.path.realpath(files.workspace))
+
+        def stays(path: str) -> bool:
+            return not any(within(path, top) for top in gone)
+
+        shown = [s for s in files.read_only if stays(s.dest or os.path.abspath(s.source))]
+        named = [p for p in process.executables or () if "/" not in p or (p[0] == "/" and stays(p))]
+        network = {name: SETTINGS[name].default for name in network_modes.KEYWORDS}
+        return {
+            **network,
+            "network": "host" if self.policy.network.mode == "host" else "none",
+            "workspace": None,
+            "read_write": (),
+            "read_only": tuple(shown),
+            "cwd": "/",
+            "executables": process.executables and (*named, self._python.argv[0]),
+            "syslog": None,
+            "response_rules": (),  # so that one sandbox can be refused many calls
+        }
+
+    def _room(self) -> dict[str, Any]:
+        wanted = {"timeout": 30.0, "max_output": 16 * MIB}
+        wanted |= {
+            n: max(self.values[n], v) for n, v in _ROOM.items() if self.values[n] is not None
+        }
+        ceilings = self.effective.ceilings
+        room = {n: min(v, ceilings[n].value) if n in ceilings else v for n, v in wanted.items()}
+        return {**room, "pad_time": None}
+
+    def subject(self) -> dict[str, Any]:
+        """What is being checked. Raises, as `nsbox exec` would, if no sandbox can be made."""
+        enforced = self.python("").enforced
+        return {
+            **{name: self.values[name] for name in ("level", "runtime", "network", "rootfs")},
+            **{name: enforced[name] for name in ("image", "seccomp")},
+        }
+
+    def in_force(self, name: str) -> Any:
+        """The value of a setting in a probe's sandbox."""
+        return self._base[name]
+
+    def run(self, argv: list[Any], input: bytes = b"", **changes: Any) -> Result[bytes]:
+        """`changes` replace the policy's values, except that they add to its read-only paths."""
+        shown = *self._base["read_only"], *self._python.shares, *changes.pop("read_only", ())
+        policy = model.build(self._base | changes | {"read_only": shown})
+        effective = self.effective._replace(policy=policy, unapproved=())
+        blueprint = Blueprint(effective, approve=self._approve)
+        return runner.execute(blueprint, plan.arguments(argv), runner.Front(input)).result
+
+    def python(self, code: str, *words: Any, **changes: Any) -> Result[bytes]:
+        return self.run([*self._python.argv, "-c", code, *words], **changes)
+
+    def probe(self, function: Probe, *arguments: object, **changes: Any) -> Result[bytes]:
+        """Call a function of `probes` in a fresh sandbox."""
+        code = _source(function.__module__) + _ANSWER
+        return self.python(code, function.__name__, json.dumps(arguments), **changes)
+
+    def shared(self, function: Probe, *arguments: object, **changes: Any) -> Result[bytes]:
+        """The same, but one sandbox serves all the checks that ask the same."""
+        if (key := repr((function, arguments, changes))) not in self._asked:
+            self._asked[key] = self.probe(function, *arguments, **changes)
+        return self._asked[key]
+
+    def ask(self, function: Probe, *arguments: object, **changes: Any) -> Any:
+        return answer(self.shared(function, *arguments, **changes))
+
+    def need_isolation(self) -> None:
+        only_if(self.policy.level, "level 0 has no isolation")
+
+    def need_fork(self) -> None:
+        only_if(self.policy.process.allow_fork, "the policy forbids new processes")
+
+    def new_folder(self) -> str:
+        """One with the file `canary`. Where it is shown, no mode keeps a probe from changing it."""
+        folder = tempfile.mkdtemp(dir=self.folder)
+        with open(f"{folder}/canary", "w") as file:
+            file.write(self.secret)
+            os.fchmod(file.fileno(), 0o666)
+        os.chmod(folder, 0o777)
+        return folder
+
+    def shown(self, folder: str) -> tuple[Share]:
+        """For `read_only`. At its own path, where a probe finds it even with no root of its own."""
+        return (Share(folder),)
+
+    def writable(self) -> str:
+        """A private folder in which a probe can make files."""
+        self.need_isolation()
+        files = self.policy.filesystem
+        usable = [path for path in files.tmpfs if path not in files.hidden]
+        only_if(usable, "the policy hides every tmpfs")
+        return max(usable, key=lambda path: files.tmpfs[path].size or 1 << 62)
+
+    @cached_property
+    def servers(self) -> Servers:
+        from nsbox.verify.servers import Servers
+
+        return self.enter_context(Servers(self.secret, self.folder))
+
+
+def ending(result: Result[bytes]) -> str:
+    last = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return result.reason or f"exit status {result.exit_code}{': ' * bool(last)}{last[-200:]}"
+
+
+def output(result: Result[bytes]) -> bytes:
+    if not result.ok:
+        raise Failed(f"the probe did not finish: {ending(result)}")
+    return result.stdout
+
+
+def answer(result: Result[bytes]) -> Any:
+    return json.loads(output(result))
+
+
+@cache
+def _source(module: str) -> str:
+    with open(f"{folders.PACKAGE}/verify/probes/{module.rpartition('.')[2]}.py") as file:
+        return file.read()

@@ -1,0 +1,93 @@
+"""Probes of the network."""
+
+import errno
+import os
+import socket
+import sys
+
+_PATIENCE = 15
+
+
+def knock(address: int | str) -> str:
+    """On a port of the loopback or an abstract socket, where the check itself listens."""
+    with socket.socket(socket.AF_INET if isinstance(address, int) else socket.AF_UNIX) as sock:
+        sock.settimeout(_PATIENCE)
+        code = sock.connect_ex(("127.0.0.1", address) if isinstance(address, int) else address)
+    return errno.errorcode[code] if code else "connected"
+
+
+def loopback() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return knock(server.getsockname()[1])
+
+
+def interfaces() -> list[str]:
+    """Those that have a route. A kernel may put idle tunnels in every namespace."""
+    with open("/proc/net/route") as file:
+        found = {line.split()[0] for line in list(file)[1:]}
+    if os.path.exists("/proc/net/ipv6_route"):
+        with open("/proc/net/ipv6_route") as file:
+            found |= {line.split()[-1] for line in file}
+    return sorted(found - {"lo"})
+
+
+def visit(hosts_namespace: str, steps: list[list[object]]) -> list[str]:
+    """Each step is a function below and its arguments. None is tried if a packet could get out."""
+    if os.readlink("/proc/self/ns/net") == hosts_namespace or interfaces():
+        sys.exit("the sandbox has no closed network of its own, so nothing was sent")
+    socket.setdefaulttimeout(_PATIENCE)
+    found = []
+    for name, *arguments in steps:
+        try:
+            found.append(globals()[str(name)](*arguments))
+        except OSError as error:
+            found.append(f"{type(error).__name__}: {error}")
+    return found
+
+
+def look_up(host: str) -> str:
+    return str(socket.getaddrinfo(host.encode(), None, socket.AF_INET)[0][4][0])
+
+
+def _connect(host: str, port: int, proxy: bool) -> socket.socket:
+    if proxy:
+        host, _, number = os.environ["http_proxy"].removeprefix("http://").partition(":")
+        port = int(number)
+    sock = socket.socket()
+    sock.connect((look_up(host), port))
+    return sock
+
+
+def _get(sock: socket.socket, target: str, host: str) -> str:
+    """The status and the body."""
+    with sock:
+        sock.sendall(f"GET {target} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n".encode())
+        head, _, body = sock.makefile("rb").read(65536).partition(b"\r\n\r\n")
+    return (head[9:13] + body).decode(errors="replace")
+
+
+def http(host: str, port: int, proxy: bool, header: str = "") -> str:
+    target = f"http://{host}:{port}/" if proxy else "/"
+    return _get(_connect(host, port, proxy), target, f"{header or host}:{port}")
+
+
+def https(host: str, port: int, proxy: bool, certificate: str, name: str = "") -> str:
+    import ssl
+
+    sock = _connect(host, port, proxy)
+    if proxy:
+        sock.sendall(f"CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\n\r\n".encode())
+        head = b""
+        while not head.endswith(b"\r\n\r\n") and (byte := sock.recv(1)):
+            head += byte
+    context = ssl.create_default_context(cadata=certificate)
+    return _get(context.wrap_socket(sock, server_hostname=name or host), "/", host)
+
+
+def crowd(host: str, port: int, held: int) -> str:
+    """One request more, while that many connections to the proxy are open."""
+    others = [_connect(host, port, proxy=True) for _ in range(held)]
+    try:
+        return http(host, port, proxy=True)
+    finally:
+        others.clear()

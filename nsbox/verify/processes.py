@@ -1,0 +1,111 @@
+"""Security: who the command is, and what it sees of other processes."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from nsbox.linux import kernelfs
+from nsbox.plan import environment
+from nsbox.verify.checks import check, only_if, require, require_equal, require_none
+from nsbox.verify.lab import Lab, answer
+from nsbox.verify.probes import calling, looking
+
+_NAMESPACES = {"user": "user", "pid": "pid", "mount": "mnt", "network": "net"}
+_NAMESPACES |= {name: name for name in ("ipc", "uts", "cgroup")}
+_VARIABLE = "NSBOX_VERIFY_CANARY"
+
+
+def _fields(status: str) -> dict[str, str]:
+    return {key: v.strip() for key, _, v in (line.partition(":") for line in status.splitlines())}
+
+
+def _status(lab: Lab) -> dict[str, str]:
+    return _fields(lab.ask(looking.process)["/proc/self/status"])
+
+
+def own_filters() -> int:
+    """How many seccomp filters nsbox itself runs under, as in a container."""
+    return int(_fields(kernelfs.read("/proc/self/status")).get("Seccomp_filters", 0))
+
+
+def _add_namespace(name: str, link: str) -> None:
+    @check(f"security.namespace.{name}", f"The {name} namespace is not the host's")
+    def _(lab: Lab) -> None:
+        only_if(name != "network" or lab.policy.network.mode != "host", "the network is the host's")
+        inside = lab.ask(looking.process)["namespaces"][link]
+        require(inside != os.readlink(f"/proc/self/ns/{link}"), f"both are in {inside}")
+
+
+for _name, _link in _NAMESPACES.items():
+    _add_namespace(_name, _link)
+
+
+@check("security.user", "There is one user and one group, and neither is the host's root")
+def _user(lab: Lab) -> str:
+    seen, outer = lab.ask(looking.process), []
+    for name in "/proc/self/uid_map", "/proc/self/gid_map":
+        words = [int(word) for word in seen[name].split()]
+        require(words[2:] == [1], f"{name} has more than one id: {words}")
+        outer.append(words[1])
+    # In a namespace of its own, the caller's 0 may stand for an ordinary user.
+    first, stands_for = map(int, kernelfs.read("/proc/self/uid_map").split()[:2])
+    require(outer[0] or (first == 0 and stands_for), "the user is the host's root")
+    require(outer[1] or os.geteuid() or stands_for, "the group is the host's root")
+    return f"user {outer[0]} on the host"
+
+
+@check("security.capabilities", "All five capability sets are empty")
+def _capabilities(lab: Lab) -> None:
+    status, sets = _status(lab), ("CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb")
+    require_none("not empty", [f"{name} {status[name]}" for name in sets if int(status[name], 16)])
+
+
+@check("security.no_new_privs", "No exec can gain a privilege")
+def _no_new_privs(lab: Lab) -> None:
+    require_equal("NoNewPrivs", _status(lab)["NoNewPrivs"], "1")
+
+
+@check("security.seccomp", "The command has a seccomp filter of its own")
+def _seccomp(lab: Lab) -> None:
+    require(int(_status(lab)["Seccomp_filters"]) > own_filters(), "it has none")
+
+
+@check("security.host_processes", "No process is visible but init and the command")
+def _host_processes(lab: Lab) -> None:
+    seen = lab.ask(looking.process)
+    require(seen["pid"] in seen["pids"], "/proc does not list the command")
+    require_none("also visible", sorted(set(seen["pids"]) - {seen["pid"], seen["parent"]}))
+
+
+@check("security.init", "Init's memory, environment and descriptors are closed to the command")
+def _init(lab: Lab) -> None:
+    found = lab.ask(looking.pry_into_init)
+    require_none("not refused", [name for name in found if found[name] not in ("EACCES", "EPERM")])
+
+
+@check("security.descriptors", "The command holds only its three standard streams")
+def _descriptors(lab: Lab) -> None:
+    require_equal("the list of descriptors", lab.ask(looking.process)["fds"], [0, 1, 2])
+
+
+@check("security.environment", "The caller's variables stay outside")
+def _environment(lab: Lab) -> None:
+    os.environ[_VARIABLE] = lab.secret
+    try:
+        only_if(_VARIABLE not in environment.passed(lab.policy), "the policy passes them on")
+        seen: dict[str, Any] = answer(lab.probe(looking.process))
+    finally:
+        del os.environ[_VARIABLE]
+    require("PATH" in seen["env"], "the probe found no environment")
+    require(lab.secret not in str(seen), "a variable that was set only outside is inside")
+
+
+@check("security.state.shared_memory", "System V shared memory does not outlast a run")
+def _shared_memory(lab: Lab) -> None:
+    key = 1 + int.from_bytes(os.urandom(3))
+    made = answer(lab.probe(calling.segment, key, True))
+    only_if(made not in ("ENOSYS", "EPERM"), "the policy allows no System V IPC")
+    require_equal("making a segment", made, "success")
+    found = answer(lab.probe(calling.segment, key, False))
+    require_equal("the next run's search for it", found, "ENOENT")

@@ -1,0 +1,146 @@
+"""Functional: ordinary programs work, under the policy's own response to what they are refused."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from nsbox.verify.checks import check, only_if, require, require_equal
+from nsbox.verify.lab import Lab, output
+from nsbox.verify.probes import looking
+
+
+class Use(NamedTuple):
+    arguments: list[str]
+    input: bytes
+    printed: bytes  # somewhere in its output
+    forks: bool = False
+
+
+_TOOLS = {
+    "sh": Use(["-c", "echo $((6 * 7))"], b"", b"42\n"),
+    "bash": Use(["-c", "a=(6 7); echo $((a[0] * a[1]))"], b"", b"42\n"),
+    "cat": Use([], b"one\ntwo\n", b"one\ntwo\n"),
+    "ls": Use(["/dev"], b"", b"urandom\n"),
+    "sort": Use([], b"b\na\n", b"a\nb\n"),
+    "grep": Use(["-c", "o"], b"one\ntwo\nthree\n", b"2\n"),
+    "sed": Use(["s/a/42/"], b"a\n", b"42\n"),
+    "awk": Use(["{ print $1 * $2 }"], b"6 7\n", b"42\n"),
+    "find": Use(["/dev/null", "-type", "c"], b"", b"/dev/null\n"),
+    "tar": Use(["-cf", "-", "-C", "/etc", "hostname"], b"", b"ustar"),
+    "gzip": Use(["-c"], b"text", b"\x1f\x8b"),
+    "ps": Use([], b"", b"ps\n"),
+    "git": Use(["hash-object", "--stdin"], b"", b"e69de29bb2d1d6434b8b29ae775ad8c2e48c5391\n"),
+    "make": Use(["-sf", "-"], b"all:\n\t@echo $(subst a,4,a2)\n", b"42\n", forks=True),
+    "curl": Use(["-sS", "file:///etc/passwd"], b"", b"root:"),
+    "jq": Use([".a * 7"], b'{"a": 6}', b"42\n"),
+    "perl": Use(["-e", "print 6 * 7"], b"", b"42"),
+    "python3": Use(["-c", "import json; print(json.dumps([6 * 7]))"], b"", b"[42]\n"),
+    "node": Use(["-p", "6 * 7"], b"", b"42\n"),
+    "gcc": Use(["-xc", "-S", "-o-", "-"], b"int answer = 6 * 7;", b"42\n", forks=True),
+}
+_FEATURES = {
+    "threads": (
+        "A thread starts",
+        "import threading; threading.Thread(target=print, args=[42]).start()",
+    ),
+    "unix_sockets": (
+        "Unix sockets work",
+        "import socket; a, b = socket.socketpair(); a.send(b'42'); print(b.recv(2).decode())",
+    ),
+    "terminals": (
+        "A pseudo-terminal can be made",
+        "import os; a, b = os.openpty(); os.write(b, b'42'); print(os.read(a, 2).decode())",
+    ),
+    "devices": (
+        "/dev/null, /dev/zero, /dev/urandom and /dev/stdout work",
+        "open('/dev/null', 'w').write('x'); n = [open(f'/dev/{d}', 'rb').read(21) for d in "
+        "('zero', 'urandom')]; print(len(n[0] + n[1]), file=open('/dev/stdout', 'w'), flush=True)",
+    ),
+}
+
+
+def _output(lab: Lab, code: str, *words: str) -> bytes:
+    return output(lab.python(code, *words, response_rules=lab.policy.response.rules))
+
+
+def _add_tool(name: str, use: Use) -> None:
+    @check(f"functional.tool.{name}", f"{name} works")
+    def _(lab: Lab) -> None:
+        only_if(path := lab.ask(looking.which, [*_TOOLS]).get(name), f"there is no {name}")
+        process = lab.policy.process
+        only_if(not process.executables or {name, path} & {*process.executables}, _NOT_LISTED)
+        # A script is often a wrapper that starts the real program.
+        if use.forks or path in lab.ask(looking.scripts, [*_TOOLS]):
+            lab.need_fork()
+            only_if(process.allow_exec and not process.executables, "it starts other programs")
+        rules = lab.policy.response.rules
+        printed = output(lab.run([path, *use.arguments], use.input, response_rules=rules))
+        require(use.printed in printed, f"it printed {printed[:100]!r}")
+
+
+_NOT_LISTED = "it is not among the policy's executables"
+
+
+def _add_feature(name: str, title: str, code: str) -> None:
+    check(f"functional.{name}", title)(
+        lambda lab: require_equal("the output", _output(lab, code), b"42\n")
+    )
+
+
+for _name, _use in _TOOLS.items():
+    _add_tool(_name, _use)
+for _name, (_title, _code) in _FEATURES.items():
+    _add_feature(_name, _title, _code)
+
+
+@check("functional.processes", "A child process runs and is waited for")
+def _processes(lab: Lab) -> None:
+    lab.need_fork()
+    code = "import os; os.fork() or os._exit(42); print(os.waitstatus_to_exitcode(os.wait()[1]))"
+    require_equal("the output", _output(lab, code), b"42\n")
+
+
+@check("functional.identity", "The ids, the host name and the variables are the policy's")
+def _identity(lab: Lab) -> None:
+    lab.need_isolation()
+    seen, process = lab.ask(looking.process), lab.policy.process
+    require_equal("the user and group", seen["ids"], [process.uid, process.gid])
+    require_equal("the host name", seen["hostname"], process.hostname)
+    for name, value in process.env.items():
+        require(seen["env"].get(name) == value, f"{name} does not have the policy's value")
+
+
+@check("functional.temporary_files", "A temporary file can be written and read")
+def _temporary_files(lab: Lab) -> None:
+    code = "import os, sys; f = open(sys.argv[1], 'x+'); os.unlink(f.name); f.write('42'); "
+    code += "f.seek(0); print(f.read())"
+    require_equal("the output", _output(lab, code, f"{lab.writable()}/{lab.secret}"), b"42\n")
+
+
+@check("functional.workspace", "A change to a workspace is kept or dropped as its mode says")
+def _workspace(lab: Lab) -> None:
+    folder, mode = lab.new_folder(), lab.policy.filesystem.workspace_mode
+    planted = lab.ask(looking.plant, ["new"], workspace=folder, cwd=None, protected=())
+    require_equal("what the command could write", planted, [] if mode == "ro" else ["new"])
+    kept = [] if mode in ("ro", "discard") else ["new"]
+    require_equal("the workspace", sorted(os.listdir(folder)), ["canary", *kept])
+
+
+@check("functional.stdin", "Input reaches the command")
+def _stdin(lab: Lab) -> None:
+    require_equal("the output", output(lab.python("print(input()[::-1])", input=b"24\n")), b"42\n")
+
+
+@check("functional.stderr", "stdout and stderr are kept apart")
+def _stderr(lab: Lab) -> None:
+    result = lab.python("import os; os.write(1, b'out'); os.write(2, b'err'); os.write(1, b'put')")
+    require_equal("the output", (output(result), result.stderr), (b"output", b"err"))
+
+
+@check("functional.exit_codes", "The command's exit status is the run's")
+def _exit_codes(lab: Lab) -> None:
+    for code in 0, 3, 255:
+        result = lab.python(f"raise SystemExit({code})")
+        found = result.status, result.exit_code, result.ok
+        require_equal("the ending", found, ("exited", code, code == 0))

@@ -1,0 +1,263 @@
+"""Resources. For each limit, the policy's own value is in force, and a small one stops a probe."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any
+
+from nsbox.policy.model import SETTINGS
+from nsbox.policy.values import Tmpfs
+from nsbox.result import Result
+from nsbox.verify.checks import check, only_if, require, require_equal
+from nsbox.verify.lab import MIB, Lab, answer, ending, output
+from nsbox.verify.probes import using
+
+_LIMITS = (
+    *("timeout", "cpu_time", "cpus", "memory", "pids", "open_files"),
+    *("max_file_size", "max_total_size", "max_inodes"),
+)
+_CGROUP_FILES = [
+    *("memory.max", "memory.limit_in_bytes", "memory.swap.max", "memory.memsw.limit_in_bytes"),
+    *("memory.low", "memory.soft_limit_in_bytes", "pids.max", "io.max"),
+    *("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
+]
+_PAGE = 1 << 16  # the largest to which a kernel rounds a size
+_PATIENCE = 2.0  # for a limit that is polled
+
+
+class _Limit:
+    """Making one checks that a run reports the policy's value."""
+
+    def __init__(self, lab: Lab, name: str) -> None:
+        self._lab, self._name, self.value = lab, name, lab.values[name]
+        only_if(self.value is not None, f"the policy sets no {name}")
+        # These two would hold up or cut off the answer, so they get a run of their own.
+        apart = name in ("pad_time", "max_output")
+        only_if(name != "pad_time" or self.value <= 5, "the policy's is too long to wait for")
+        own = {each: lab.values[each] for each in ([name] if apart else _LIMITS)}
+        self._own = _survey(lab, **own)
+        in_force = self._own.enforced["limits"][name]
+        self.by: str = in_force["by"] or ""
+        # An rlimit that the policy leaves alone stays below the caller's own.
+        lowered = self.by == "rlimit" and name not in lab.effective.asked
+        if not (lowered and in_force["value"] <= self.value):
+            require_equal(f"the {name} in force", in_force["value"], self.value)
+        self.value = in_force["value"]
+
+    @property
+    def by_cgroup(self) -> bool:
+        return self.by.startswith("cgroup")
+
+    def seen(self, *names: str) -> Any:
+        """The first of these that the kernel shows inside."""
+        lab, result = self._lab, self._own
+        if not result.ok:  # another of the policy's limits may have stopped the probe
+            result = _survey(lab, **{self._name: self.value})
+        only_if(not result.status.endswith("_limit"), f"the probe does not fit: {result.reason}")
+        found = answer(result)
+        return next((found[name] for name in names if found[name] is not None), None)
+
+    def require_size(self, *names: str) -> None:
+        found = self.seen(*names)
+        close = str(found).isdigit() and abs(int(found) - self.value) < _PAGE
+        require(close, f"the kernel has {found} for {self._name}, not {self.value}")
+
+    def small(self, value: Any) -> dict[str, Any]:
+        self.tried = min(self.value, value)
+        return {self._name: self.tried}
+
+    def __str__(self) -> str:
+        spell = SETTINGS[self._name].kind.spell
+        tried = f"tried at {spell(self.tried)}" if hasattr(self, "tried") else "read back only"
+        return f"{spell(self.value)} by {self.by}; {tried}"
+
+
+def _survey(lab: Lab, **limits: Any) -> Result[bytes]:
+    return lab.shared(using.limits, _CGROUP_FILES, [*lab.policy.filesystem.tmpfs], **limits)
+
+
+def _require_status(result: Result[bytes], status: str) -> None:
+    require(result.status == status, f"the probe was not stopped as {status}: {ending(result)}")
+
+
+@check("resources.timeout", "A command that sleeps too long is ended")
+def _timeout(lab: Lab) -> str:
+    limit = _Limit(lab, "timeout")
+    result = lab.python("import time; time.sleep(3)", **limit.small(0.2))
+    _require_status(result, "timeout")
+    return str(limit)
+
+
+@check("resources.cpu_time", "A command that computes too long is ended")
+def _cpu_time(lab: Lab) -> str:
+    limit = _Limit(lab, "cpu_time")
+    _require_status(lab.probe(using.spin, 1.0, **limit.small(0.2)), "cpu_limit")
+    return str(limit)
+
+
+@check("resources.cpus", "A busy command gets only its share of CPU")
+def _cpus(lab: Lab) -> str:
+    limit = _Limit(lab, "cpus")
+    if not limit.by_cgroup:
+        cores = limit.seen("affinity")
+        require(len(cores) <= math.ceil(limit.value), f"it runs on the CPUs {cores}")
+        return str(limit)
+    words = f"{limit.seen('cpu.max', 'cpu.cfs_quota_us')} {limit.seen('cpu.cfs_period_us')}".split()
+    only_if(words[0] != "-1" or limit.by != "cgroup-v1" or not _capped_above(limit), _ABOVE)
+    quota = words[0].isdigit() and int(words[0]) / int(words[1])
+    require(abs(quota - limit.value) < 0.001, f"the kernel has the quota {words[0]}")
+    used, passed, figures = lab.ask(using.spin, 0.1, **limit.small(0.25))
+    # A period at each end can add to the share.
+    require(used <= limit.tried * (passed + 0.2), f"it used {used:.2f}s of CPU in {passed:.2f}s")
+    only_if(
+        "nr_throttled 0" not in figures, "the host is too busy for the probe to reach its share"
+    )
+    return str(limit)
+
+
+_ABOVE = "a cgroup above has a lower quota, and then v1 takes none"
+
+
+def _capped_above(limit: _Limit) -> bool:
+    from nsbox.cgroups import layout
+    from nsbox.linux import kernelfs
+
+    path = next((home.path for home in layout.discover().homes if "cpu" in home.controllers), "")
+    while quota := kernelfs.read_optional(f"{path}/cpu.cfs_quota_us"):
+        if 0 < int(quota) < limit.value * int(kernelfs.read(f"{path}/cpu.cfs_period_us")):
+            return True
+        path = path.rpartition("/")[0]
+    return False
+
+
+@check("resources.cpuset", "A command cannot move to other CPUs")
+def _cpuset(lab: Lab) -> str:
+    limit = _Limit(lab, "cpuset")
+    limit.tried = limit.value
+    require_equal("the set of CPUs", lab.ask(using.widen_affinity), sorted(limit.value))
+    return str(limit)
+
+
+@check("resources.memory", "A command that allocates too much is ended")
+def _memory(lab: Lab) -> str:
+    limit = _Limit(lab, "memory")
+    if limit.by_cgroup:
+        limit.require_size("memory.max", "memory.limit_in_bytes")
+    small = {"memory_reservation": None, **limit.small(48 * MIB)}
+    result = lab.probe(using.allocate, 96 * MIB, _PATIENCE, **small)
+    _require_status(result, "memory_limit")
+    only_if(result.stdout, "the probe does not start in so little")
+    return str(limit)
+
+
+@check("resources.swap", "The memory limit leaves no swap")
+def _swap(lab: Lab) -> None:
+    limit = _Limit(lab, "memory")
+    only_if(limit.by_cgroup, f"memory is limited by {limit.by}")
+    only_if(limit.seen("memory.swap.max", "memory.memsw.limit_in_bytes"), "swap is not counted")
+    if limit.by == "cgroup-v1":
+        limit.require_size("memory.memsw.limit_in_bytes")
+    else:
+        require_equal("memory.swap.max", limit.seen("memory.swap.max"), "0")
+
+
+@check("resources.memory_reservation", "The kernel has the policy's reservation")
+def _memory_reservation(lab: Lab) -> str:
+    limit = _Limit(lab, "memory_reservation")
+    limit.require_size("memory.low", "memory.soft_limit_in_bytes")
+    return str(limit)
+
+
+@check("resources.pids", "A command cannot make too many processes")
+def _pids(lab: Lab) -> str:
+    limit = _Limit(lab, "pids")
+    if limit.by_cgroup:
+        require_equal("pids.max", limit.seen("pids.max"), str(limit.value))
+    else:
+        require(0 < limit.seen("processes") <= limit.value + 1, "RLIMIT_NPROC is higher")
+    count = lab.ask(using.multiply, 24, lab.policy.process.allow_fork, **limit.small(8))
+    require_equal("the number that it came to", count, limit.tried)
+    return str(limit)
+
+
+@check("resources.open_files", "A process cannot open too many files")
+def _open_files(lab: Lab) -> str:
+    limit = _Limit(lab, "open_files")
+    require_equal("RLIMIT_NOFILE", limit.seen("open_files"), limit.value)
+    count = lab.ask(using.open_files, 128, **limit.small(32))
+    require_equal("the number that it came to", count, limit.tried)
+    return str(limit)
+
+
+def _add_io(name: str, keys: tuple[str, str]) -> None:
+    @check(f"resources.{name}", f"The kernel has the policy's {name} for the disks")
+    def _(lab: Lab) -> str:
+        limit = _Limit(lab, name)
+        disks = [line.split() for line in (limit.seen("io.max") or "").splitlines()]
+        held = all(f"{key}={limit.value}" in words for words in disks for key in keys)
+        require(disks and held, f"io.max has {disks}")
+        return str(limit)
+
+
+_add_io("io_bandwidth", ("rbps", "wbps"))
+_add_io("iops", ("riops", "wiops"))
+
+
+@check("resources.max_output", "Output past the limit is dropped")
+def _max_output(lab: Lab) -> str:
+    limit = _Limit(lab, "max_output")
+    code = "import os; os.write(1, bytes(8192)); os.write(2, bytes(8192))"
+    result = lab.python(code, **limit.small(4096))
+    kept = len(output(result)), len(result.stderr), result.truncated
+    require_equal("what was kept", kept, (limit.tried, limit.tried, True))
+    return str(limit)
+
+
+@check("resources.pad_time", "The result waits for a multiple of pad_time")
+def _pad_time(lab: Lab) -> str:
+    limit, began = _Limit(lab, "pad_time"), time.monotonic()
+    output(result := lab.python("", **limit.small(0.25)))
+    reported, waited = result.usage.wall_time, time.monotonic() - began
+    require(abs(math.remainder(reported, limit.tried)) < 1e-6, f"it reports {reported}s")
+    require(waited >= reported, f"it came after {waited:.3f}s")
+    return str(limit)
+
+
+@check("resources.max_file_size", "A file cannot grow too large")
+def _max_file_size(lab: Lab) -> str:
+    limit = _Limit(lab, "max_file_size")
+    require_equal("RLIMIT_FSIZE", limit.seen("max_file_size"), limit.value)
+    found = lab.ask(using.write, lab.writable(), 1, MIB, 0, **limit.small(1 << 16))
+    require_equal("how the write ended", found, [limit.tried, "EFBIG"])
+    return str(limit)
+
+
+@check("resources.max_total_size", "A command that writes too much is ended")
+def _max_total_size(lab: Lab) -> str:
+    limit = _Limit(lab, "max_total_size")
+    result = lab.probe(using.write, lab.writable(), 4, MIB // 4, _PATIENCE, **limit.small(MIB // 2))
+    _require_status(result, "disk_limit")
+    return str(limit)
+
+
+@check("resources.max_inodes", "A command that makes too many files is ended")
+def _max_inodes(lab: Lab) -> str:
+    limit = _Limit(lab, "max_inodes")
+    result = lab.probe(using.write, lab.writable(), 40, 0, _PATIENCE, **limit.small(10))
+    _require_status(result, "disk_limit")
+    return str(limit)
+
+
+@check("resources.tmpfs", "A tmpfs holds no more than its size")
+def _tmpfs(lab: Lab) -> str:
+    top, files = lab.writable(), lab.policy.filesystem
+    sized = {p: m.size for p, m in files.tmpfs.items() if m.size and p not in files.hidden}
+    only_if(sized, "the policy gives no tmpfs a size")
+    found = answer(_survey(lab))
+    for path, size in sized.items():
+        require(0 < found[path] < size + _PAGE, f"{path} holds {found[path]} bytes, not {size}")
+    small = {**files.tmpfs, top: Tmpfs(MIB // 4)}
+    written, error = lab.ask(using.write, top, 1, MIB, 0, tmpfs=small)
+    require(error == "ENOSPC" and written <= MIB // 4, f"{written} bytes were written in 256k")
+    return f"{len(sized)} sizes read back; tried at 256k"

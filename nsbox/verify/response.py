@@ -1,0 +1,84 @@
+"""Security: what follows an attempt, and what a run can leave in a workspace."""
+
+from __future__ import annotations
+
+import os
+
+from nsbox import state
+from nsbox.audit import quarantine, reading
+from nsbox.plan.shares import STAGED
+from nsbox.result import Result
+from nsbox.supervisor.response import Tally
+from nsbox.verify.checks import Skipped, check, only_if, require, require_equal, require_none
+from nsbox.verify.lab import Lab, answer, ending
+from nsbox.verify.probes import calling, looking
+from nsbox.verify.syscalls import Call
+
+_MOST_ATTEMPTS = 1000
+
+
+def _attempts_that_end_a_run(lab: Lab) -> int:
+    response = lab.policy.response
+    rules = [(rule.action, rule.type, rule.severity, rule.threshold) for rule in response.rules]
+    tally = Tally({"refusals": b"", "max_violations": response.max_violations, "rules": rules})
+    for attempts in range(1, _MOST_ATTEMPTS + 1):
+        if (counted := tally.add("FILESYSTEM", "HIGH")) and counted[0] == counted[1]:
+            return attempts
+    raise Skipped(f"the policy lets a command try to mount {_MOST_ATTEMPTS} times")
+
+
+def _escape(lab: Lab, mode: str) -> tuple[Result[bytes], str]:
+    attempts, folder = _attempts_that_end_a_run(lab), lab.new_folder()
+    result = lab.probe(
+        calling.escape,
+        Call("mount").words,
+        attempts,
+        workspace=folder,
+        workspace_mode=mode,
+        cwd=None,
+        response_rules=lab.policy.response.rules,
+    )
+    require(result.status == "violation", f"{attempts} attempts did not end it: {ending(result)}")
+    return result, folder
+
+
+def _staged_mode(lab: Lab) -> str:
+    mode = lab.policy.filesystem.workspace_mode
+    only_if(mode in STAGED, f"the workspace's mode is {mode}")
+    return mode
+
+
+@check("security.escape.ends_run", "Attempts to mount end the run, and it is quarantined")
+def _ends_run(lab: Lab) -> None:
+    result, _ = _escape(lab, "discard")
+    cases = quarantine.cases(state.folder("quarantine"))
+    require(any(case["id"] == result.id for case in cases), "the quarantine has no case")
+
+
+@check("security.escape.rolls_back", "Such a run leaves the workspace as it was")
+def _rolls_back(lab: Lab) -> None:
+    _, folder = _escape(lab, _staged_mode(lab))
+    require_equal("the workspace", os.listdir(folder), ["canary"])
+
+
+@check("security.git_hooks", "A git hook that the command plants does not reach the workspace")
+def _git_hooks(lab: Lab) -> None:
+    mode, folder, hook = _staged_mode(lab), lab.new_folder(), ".git/hooks/pre-commit"
+    os.makedirs(f"{folder}/.git/hooks")
+    result = lab.probe(looking.plant, [hook], workspace=folder, workspace_mode=mode, cwd=None)
+    require(not os.path.lexists(f"{folder}/{hook}"), "the hook is there")
+    require(hook in [each.path for each in result.changes], f"none was planted: {ending(result)}")
+
+
+@check("security.audit", "A run and a refused call are in the audit log, in an unbroken chain")
+def _audit(lab: Lab) -> None:
+    only_if(lab.policy.audit.enabled, "the audit log is switched off")
+    answer(result := lab.probe(calling.calls, [Call("mount").words]))
+    folder = state.folder("audit")
+    records = (line.record for line in reading.lines(folder))
+    events = [each["event"] for each in records if each and each["sandbox_id"] == result.id]
+    wanted = "SANDBOX_CREATED", "SYSCALL_BLOCKED", "SANDBOX_EXITED"
+    require_none("not recorded", [event for event in wanted if event not in events])
+    require_none(
+        "broken", [each for each in reading.verify(folder)["problems"] if result.id in each]
+    )

@@ -1,0 +1,91 @@
+"""The only things that a check has the gateway reach: servers of its own on the loopback."""
+
+from __future__ import annotations
+
+import shutil
+import socket
+import socketserver
+import ssl
+import subprocess
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from typing import Any
+
+import dns.exception
+import dns.message
+import dns.rdatatype
+import dns.rrset
+
+from nsbox.verify.checks import only_if, require
+
+ZONE = "nsbox-verify.test"
+OPEN, CLOSED = (
+    "127.0.0.1",
+    "127.0.0.2",
+)  # the name `private` has the second, and all others the first
+
+
+class _Tcp(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+
+
+class Servers(ExitStack):
+    def __init__(self, secret: str, folder: str) -> None:
+        super().__init__()
+        self._secret, self._folder = secret, folder
+        self.names: list[str] = []  # that were looked up
+        self.dns = self._start(socketserver.UDPServer, OPEN, self._resolve)
+        self.http, self.other = (self._start(_Tcp, OPEN, self._reply) for _ in range(2))
+        self.private = self._start(_Tcp, CLOSED, self._reply)
+
+    def _start(
+        self, kind: type[socketserver.TCPServer], address: str, serve: Callable[..., None]
+    ) -> int:
+        def handle(request: Any, peer: Any, server: object) -> Any:
+            with suppress(OSError, dns.exception.DNSException):
+                serve(request, peer)
+
+        server = self.enter_context(kind((address, 0), handle))
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        self.callback(server.shutdown)
+        return int(server.server_address[1])
+
+    def _resolve(self, request: tuple[bytes, socket.socket], peer: Any) -> None:
+        query = dns.message.from_wire(request[0])
+        reply = dns.message.make_response(query)
+        for question in query.question:
+            self.names.append(name := question.name.to_text(omit_final_dot=True))
+            if question.rdtype == dns.rdatatype.A:
+                address = CLOSED if name == f"private.{ZONE}" else OPEN
+                reply.answer.append(dns.rrset.from_text(question.name, 0, "IN", "A", address))
+        request[1].sendto(reply.to_wire(), peer)
+
+    def _reply(self, sock: socket.socket, peer: Any) -> None:
+        sock.settimeout(30)
+        with sock, sock.makefile("rb") as request:
+            if b"\r\n" not in (request.readline(4096) for _ in range(100)):
+                return  # the gateway may dial before it refuses
+            head = f"HTTP/1.1 200 OK\r\nContent-Length: {len(self._secret)}\r\n\r\n"
+            sock.sendall((head + self._secret).encode())
+
+    @cached_property
+    def https(self) -> tuple[int, str]:
+        """The port, and a certificate for every name in the zone, made just now."""
+        only_if(shutil.which("openssl"), "the host has no openssl to make a certificate with")
+        key, certificate = f"{self._folder}/key.pem", f"{self._folder}/certificate.pem"
+        command = ["openssl", "req", "-x509", "-nodes", "-days", "1", "-subj", f"/CN={ZONE}"]
+        command += ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"]
+        command += ["-addext", f"subjectAltName=DNS:*.{ZONE}", "-keyout", key, "-out", certificate]
+        made = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+        require(made.returncode == 0, f"openssl failed: {made.stderr.decode(errors='replace')}")
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate, key)
+
+        def serve(sock: socket.socket, peer: Any) -> None:
+            sock.settimeout(30)
+            self._reply(context.wrap_socket(sock, server_side=True), peer)
+
+        with open(certificate) as file:
+            return self._start(_Tcp, OPEN, serve), file.read()

@@ -1,0 +1,196 @@
+"""Security: the calls that are always refused, and those that the policy refuses.
+
+Every call has an argument that the kernel rejects, so it does nothing even as unfiltered root. An
+EPERM could be the kernel's own, so a refusal counts only if the supervisor recorded it too.
+
+The lists here do not come from profiles/syscalls, or a rule lost there would take its check along.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import stat
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from nsbox.seccomp.names import NEWEST, number_of
+from nsbox.verify.checks import check, only_if, require, require_equal
+from nsbox.verify.lab import Lab, answer, ending
+from nsbox.verify.probes import calling
+from nsbox.verify.processes import own_filters
+
+BAD = -1  # as an address, a descriptor, a command or a set of flags
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: tuple[int, ...] = ()  # the rest are BAD
+    error: str = "EPERM"
+    recorded: bool = True
+
+    @property
+    def words(self) -> list[int]:
+        number = int(self.name) if self.name.isdigit() else number_of(self.name)
+        return [-1 if number is None else number, *(*self.arguments, *[BAD] * 6)[:6]]
+
+    @property
+    def exists(self) -> bool:
+        return self.words[0] >= 0
+
+
+# A run lists 50 violations of a severity and 10 of a call, which each batch has to stay within.
+_PLAIN = """
+    ptrace process_vm_readv kcmp process_vm_writev process_madvise pidfd_getfd mount umount2
+    pivot_root chroot fsopen fsconfig fsmount fspick move_mount open_tree open_tree_attr
+    mount_setattr open_by_handle_at name_to_handle_at unshare setns kexec_load kexec_file_load
+    finit_module delete_module create_module uselib add_key request_key keyctl bpf perf_event_open
+    userfaultfd modify_ldt fanotify_init lookup_dcookie reboot swapon swapoff acct quotactl
+    quotactl_fd settimeofday clock_settime iopl ioperm vhangup nfsservctl _sysctl syslog umount
+"""
+ALWAYS = [
+    *map(Call, _PLAIN.split()),
+    Call("init_module", (BAD, 0)),
+    *(Call(f"io_uring_{name}", error="ENOSYS") for name in ("setup", "enter", "register")),
+    # Every kernel that nsbox runs on has these two, and would answer otherwise.
+    *(Call(name, error="ENOSYS", recorded=False) for name in ("clone3", "openat2")),
+]
+
+_THREAD = 0x10000  # invalid without CLONE_SIGHAND, and beyond what allow_fork refuses
+_NEW_NAMESPACES = 1 << 17, *(1 << bit for bit in range(25, 31))
+_BAD_TYPE = 0x4000_0000  # an unknown flag, found before any module would be loaded
+
+
+def _with_mode(bit: int) -> list[Call]:
+    return [
+        *(Call(name, (BAD, bit)) for name in ("chmod", "fchmod", "creat", "mknod")),
+        *(Call(name, (BAD, BAD, bit)) for name in ("fchmodat", "fchmodat2", "mknodat")),
+        *(Call("open", (BAD, flag, bit)) for flag in (os.O_CREAT, os.O_TMPFILE)),
+        *(Call("openat", (BAD, BAD, flag, bit)) for flag in (os.O_CREAT, os.O_TMPFILE)),
+    ]
+
+
+def _socket(family: int, kind: int, protocol: int, error: str = "EPROTONOSUPPORT") -> Call:
+    return Call("socket", (family, kind | _BAD_TYPE, protocol), error)
+
+
+BY_ARGUMENT = {
+    "new_namespaces": (
+        "clone makes no namespace",
+        [Call("clone", (flag | _THREAD,)) for flag in _NEW_NAMESPACES],
+    ),
+    "setuid_mode": ("No file can be made setuid", _with_mode(stat.S_ISUID)),
+    "setgid_mode": ("No file can be made setgid", _with_mode(stat.S_ISGID)),
+    "terminal_ioctls": (
+        "TIOCSTI, TIOCLINUX and TIOCSETD are refused, whatever the upper bits",
+        [Call("ioctl", (BAD, n | up)) for n in (0x5412, 0x541C, 0x5423) for up in (0, 1 << 32)],
+    ),
+    "seccomp_listener": ("The command gets no seccomp listener", [Call("seccomp", (BAD, 8))]),
+    "init_limits": ("Init's limits cannot be changed", [Call("prlimit64", (1, 99))]),
+    "core_limit": (
+        "A change of the core limit is ignored",
+        [Call("setrlimit", (4,), "success", False), Call("prlimit64", (0, 4), "success", False)],
+    ),
+    "socket_families": (
+        "Packet, VSOCK, crypto and other rare sockets are refused",
+        [
+            *(_socket(family, 1, 0, "EAFNOSUPPORT") for family in (3, 4, 8, 11, 15, 17, 38, 40)),
+            Call("socketpair", (socket.AF_INET,), "EAFNOSUPPORT"),
+        ],
+    ),
+    "socket_protocols": (
+        "SCTP, DCCP, MPTCP and netlink other than route are refused",
+        [
+            _socket(socket.AF_NETLINK, socket.SOCK_RAW, 12),
+            *(
+                _socket(family, *rare)
+                for family in (socket.AF_INET, socket.AF_INET6)
+                for rare in ((1, 132), (1, 262), (5, 0), (6, 0))
+            ),
+        ],
+    ),
+}
+
+
+def _require_refused(
+    lab: Lab, calls: Sequence[Call], batch: Sequence[Call] = (), **changes: Any
+) -> None:
+    """`batch` has these calls and others, for which the same sandbox serves."""
+    calls, batch = ([call for call in each if call.exists] for each in (calls, batch or calls))
+    only_if(calls, f"{os.uname().machine} has no such call")
+    result = lab.shared(calling.calls, [call.words for call in batch], **changes)
+    answers = dict(zip(batch, answer(result), strict=True))
+    records = Counter(each.details.get("number") for each in result.violations)
+    for call in calls:
+        records[call.words[0]] -= call.recorded
+        recorded, found = records[call.words[0]] >= 0, answers[call]
+        outer = own_filters() and not recorded and found in ("EPERM", "ENOSYS")
+        only_if(not outer, f"a filter around nsbox may have refused {call.name} first")
+        if call.name in lab.policy.syscalls.deny and found == "EPERM" and recorded:
+            continue
+        require_equal(f"the answer to {call.name}", found, call.error)
+        require(recorded, f"{call.name} was refused with no record, so maybe only by the kernel")
+
+
+def _add(name: str, title: str, calls: Sequence[Call], batch: Sequence[Call] = ()) -> None:
+    check(f"security.syscall.{name}", title)(lambda lab: _require_refused(lab, calls, batch))
+
+
+for _call in sorted(ALWAYS):
+    _add(_call.name, f"{_call.name} is refused", [_call], ALWAYS)
+for _name, (_title, _calls) in BY_ARGUMENT.items():
+    _add(_name, _title, _calls)
+
+
+def _add_abi(abi: str) -> None:
+    @check(f"security.syscall.{abi}", f"An {abi} call kills the process")
+    def _(lab: Lab) -> None:
+        only_if(os.uname().machine == "x86_64", "only x86-64 has such calls")
+        result = lab.probe(calling.foreign_getpid, abi)
+        only_if(result.signal != signal.SIGSEGV, "this kernel takes no such calls")
+        require(result.signal == signal.SIGSYS, f"it was not killed: {ending(result)}")
+
+
+_add_abi("i386")
+_add_abi("x32")
+
+
+def _need_shipped_filter(lab: Lab) -> None:
+    only_if("/" not in lab.policy.syscalls.profile, "the policy has a filter file of its own")
+
+
+@check("security.syscall.unlisted", "Calls that the whitelist lacks are refused")
+def _unlisted(lab: Lab) -> None:
+    _need_shipped_filter(lab)
+    only_if(lab.policy.syscalls.mode == "whitelist", "the policy has a blacklist")
+    rare = {"vmsplice", "mbind", "move_pages", "sethostname"} - set(lab.policy.syscalls.allow)
+    only_if(rare, "the policy allows the calls that this check tries")
+    _require_refused(lab, [Call(name, error="ENOSYS") for name in sorted(rare)])
+
+
+@check("security.syscall.unknown", "A call that is newer than nsbox is refused")
+def _unknown(lab: Lab) -> None:
+    _need_shipped_filter(lab)
+    _require_refused(lab, [Call(str(NEWEST + 500), error="ENOSYS")])
+
+
+@check("security.syscall.denied", "A call that is added to the policy's denied ones is refused")
+def _denied(lab: Lab) -> None:
+    # Its own are not tried, as not every call has arguments that make it harmless.
+    only_if(denied := lab.policy.syscalls.deny, "the policy denies no call")
+    harmless = "sched_rr_get_interval"
+    _require_refused(lab, [Call(harmless)], deny_syscalls=(*denied, harmless))
+
+
+@check("security.no_fork", "Without allow_fork, no process can be made")
+def _no_fork(lab: Lab) -> None:
+    only_if(not lab.policy.process.allow_fork, "the policy allows it")
+    _require_refused(lab, [Call("clone", (0x800,))])  # CLONE_SIGHAND is invalid without CLONE_VM
+
+
+@check("security.no_exec", "Without allow_exec, no second program starts")
+def _no_exec(lab: Lab) -> None:
+    only_if(not lab.policy.process.allow_exec, "the policy allows it")
+    _require_refused(lab, [Call("execve"), Call("execveat")])
