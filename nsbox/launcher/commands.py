@@ -9,7 +9,7 @@ import termios
 import time
 
 from nsbox.channel import Channel, close_all
-from nsbox.launcher import executables, lookup, trees
+from nsbox.launcher import executables, labels, lookup, trees
 from nsbox.launcher.command import Handles, Standby
 from nsbox.launcher.root import Place
 from nsbox.launcher.signals import signal
@@ -160,7 +160,10 @@ class Commands:
             raise StepError(failure[0], subject, *failure[2:])
         try:
             _enter(command.cwd)
-            return lookup.explain(command.program, int(failure[2]), self._ruleset is not None)
+            code, restricted = int(failure[2]), self._ruleset is not None
+            if (label := self._job["command"]["label"]) and not restricted:
+                labels.check_exec(label, command.program, code)
+            return lookup.explain(command.program, code, restricted)
         finally:
             os.chdir("/")
 

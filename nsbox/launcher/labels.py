@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from nsbox.wire import Label
 
 _DEAF = "it needs the rules `signal (receive),` and `ptrace (readby),`, or nothing could end it"
+_NO_TRANSITION = (
+    "the policy must allow transition, nnp_transition, nosuid_transition and entrypoint"
+)
 
 
 def take(proc: int, label: Label, at_once: bool) -> None:
@@ -51,6 +54,7 @@ def try_out(proc: int, label: Label) -> None:
         if pid == 0:
             try:
                 os.close(release)
+                process.set_dumpable()  # as a command is after its exec
                 take(proc, label, at_once=True)
                 os.write(tell, b"!")
                 os.read(wait, 1)
@@ -69,6 +73,14 @@ def try_out(proc: int, label: Label) -> None:
             for fd in ready, wait, release, pidfd:
                 os.close(fd)
             os.waitpid(pid, 0)
+
+
+def check_exec(label: Label, program: bytes, code: int) -> None:
+    """After an exec has failed: only then does SELinux say that it forbids the transition."""
+    refused = label[0] == "selinux" and code in (errno.EPERM, errno.EACCES)
+    if refused and os.path.isfile(program) and os.access(program, os.X_OK):
+        with step(SELINUX_STEP, label[1]):
+            raise OSError(code, _NO_TRANSITION)
 
 
 def _read(proc: int, attribute: str) -> bytes:
