@@ -8,7 +8,6 @@ and its helpers at each of those sizes instead.
 import argparse
 import json
 import os
-import resource
 import subprocess
 import sys
 import time
@@ -20,7 +19,7 @@ import psutil
 BATCH = [sys.executable, "-m", "nsbox", "batch"]
 PYTHON = "/usr/bin/python3"
 PROGRAM = "print(sum(range({})))"
-AT_ONCE = str(len(os.sched_getaffinity(0)))
+CORES = len(os.sched_getaffinity(0))
 KINDS = {
     "nsbox batch": lambda code: {"command": [PYTHON, "-c", code]},
     "  with a file and its own memory limit": lambda code: {
@@ -45,31 +44,29 @@ def check(printed, numbers):
         sys.exit("benchmark: the jobs did not all print the right answer")
 
 
-def bubblewrap(folder, count):
-    """Each job gets a descriptor of the filter, so that no shell has to open one for it."""
+def bubblewrap(folder, count, at_once):
+    """A shell opens the filter for each job, as jobs that shared a descriptor would drain it."""
     (folder / "filter").write_bytes(peers.default_filter())
-    argv = ["xargs", "-P", AT_ONCE, "-I", "{}", *peers.bubblewrap_argv(), "--seccomp", "{}"]
+    argv = ["xargs", "-P", at_once, "-I", "{}", "sh", "-c", 'exec "$@" 3<filter', "sh"]
+    argv += [*peers.bubblewrap_argv(), "--seccomp", "3", PYTHON, "-c", PROGRAM]
+    lines = "".join(f"{n}\n" for n in range(count)).encode()
 
     def turn():
-        fds = sorted(os.open(folder / "filter", os.O_RDONLY) for _ in range(count))
         start = time.perf_counter()
-        lines = "".join(f"{fd}\n" for fd in fds).encode()
-        printed = subprocess.check_output([*argv, PYTHON, "-c", PROGRAM], input=lines, pass_fds=fds)
+        printed = subprocess.check_output(argv, input=lines, cwd=folder)
         took = time.perf_counter() - start
-        for fd in fds:
-            os.close(fd)
-        check(printed.split(), fds)
+        check(printed.split(), range(count))
         return [count / took]
 
     return turn
 
 
-def batch(path, count, kind):
+def batch(path, count, kind, at_once):
     write_jobs(path, count, lambda n: kind(PROGRAM.format(n + 1)))
 
     def turn():
         start = time.perf_counter()
-        done = subprocess.run([*BATCH, path, "-j", AT_ONCE], capture_output=True, check=True)
+        done = subprocess.run([*BATCH, path, "-j", at_once], capture_output=True, check=True)
         took = time.perf_counter() - start
         results = map(json.loads, done.stdout.splitlines())
         check((result["stdout"] for result in results), range(1, count + 1))
@@ -108,16 +105,18 @@ def main():
     parser.add_argument("--quick", action="store_true", help="too few jobs for a fair figure")
     parser.add_argument("--memory", type=int, nargs="+", metavar="JOBS")
     args = parser.parse_args()
-    count, rounds = (60, 1) if args.quick else (200, 3)
-    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    count, rounds = (60, 1) if args.quick else (400, 3)
     with peers.bench() as folder:
         if args.memory:
             return memory(folder, args.memory)
-        contenders = {"bubblewrap under xargs": bubblewrap(folder, count)}
-        for number, (name, kind) in enumerate(KINDS.items()):
-            contenders[name] = batch(folder / f"jobs-{number}", count, kind)
-        title = f"{count:,} Python programs, {AT_ONCE} at once"
-        return peers.compare(title, contenders, rounds, "jobs/s")
+        # With a core to spare, nsbox prepares the next sandbox on it.
+        for at_once, kinds in (str(CORES), KINDS), (str(max(1, CORES // 2)), list(KINDS)[:1]):
+            contenders = {"bubblewrap under xargs": bubblewrap(folder, count, at_once)}
+            for number, name in enumerate(kinds):
+                contenders[name] = batch(folder / f"jobs-{number}", count, KINDS[name], at_once)
+            title = f"{count:,} Python programs, {at_once} at once"
+            peers.compare(title, contenders, rounds, "jobs/s")
+        return None
 
 
 if __name__ == "__main__":
