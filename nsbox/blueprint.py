@@ -13,7 +13,7 @@ from nsbox.audit.log import Chain, Record, now
 from nsbox.errors import PolicyError, QuarantineError, SetupError
 from nsbox.plan import shares
 from nsbox.policy import describe, values
-from nsbox.policy.layers import Effective
+from nsbox.policy.layers import Effective, cite
 from nsbox.policy.model import SETTINGS, Policy
 from nsbox.result import Violation
 from nsbox.text import printable
@@ -38,7 +38,14 @@ def audit_log(policy: Policy) -> wire.AuditLog | None:
     return {"folder": folder, "max_size": audit.max_size, "keep": audit.keep}
 
 
+def refuse_runsc(effective: Effective, what: str) -> None:
+    if effective.policy.runtime == "runsc":
+        raise PolicyError(f"{cite(effective, 'runtime')} cannot go with {what}")
+
+
 class Blueprint:
+    for_one_command = False  # even if its sandbox is a lasting one, to move files in and out
+
     def __init__(
         self,
         effective: Effective,
@@ -107,6 +114,8 @@ class Blueprint:
     def request(self, prepared: plan.Prepared, lasting: bool = False) -> wire.Request:
         """With no id, stage or order yet."""
         policy = self.policy
+        if lasting and not self.for_one_command:
+            refuse_runsc(self.effective, "a sandbox that lasts for many commands")
         if self._document is None:
             self._document = describe.as_document(self.effective)
             self._document["process"]["env"] = dict.fromkeys(policy.process.env, "***")
@@ -121,6 +130,7 @@ class Blueprint:
                 **({"name": self.name} if self.name else {}),
                 "tool": self.tool,
                 "level": policy.level,
+                "runtime": policy.runtime,
                 "image": prepared.enforced["image"],
                 "workspace": prepared.workspace,
                 "user": os.geteuid(),

@@ -14,6 +14,7 @@ from nsbox.linux import landlock, process
 from nsbox.policy import layers
 from nsbox.result import Result
 from nsbox.supervisor import remedies
+from nsbox.text import printable
 
 _CONTROLLERS = {
     "memory": ("memory", "64m"),
@@ -52,6 +53,7 @@ def run(cgroup_parent: str | None) -> list[Check]:
         ("network gateway", False, doctor.gateway, ()),
         ("overlay", False, doctor.overlay, ()),
         ("id-mapped mounts", False, doctor.id_mapping, ()),
+        ("gVisor", False, doctor.gvisor, ()),
     ]
     for name, essential, probe, arguments in later:
         check = _check(name, probe, *arguments) if works else Check(name, False, False, "not tried")
@@ -152,6 +154,12 @@ class _Doctor:
                 "as root, run: modprobe -a nft_chain_nat nft_redir"
             )
         return "serves a sandbox, and nftables redirects every port to it"
+
+    def gvisor(self) -> str:
+        release = self._succeed("uname -r", runtime="runsc").stdout.decode(errors="replace").strip()
+        if release == os.uname().release:
+            raise SetupError("the command met the host's kernel; do not rely on --runtime runsc")
+        return f"runs a command, as Linux {printable(release)}"
 
     def overlay(self) -> str:
         with _scratch() as folder:

@@ -10,7 +10,7 @@ Status = Literal[
 ]
 NOT_ALL_APPLIED = 123
 
-# By what ended the run: a limit's keyword, "lifetime", "disk_space" or "violation".
+# By what ended the run: a limit's keyword, or one of the causes that no setting has.
 ENDINGS: dict[str, tuple[Status, int]] = {
     "timeout": ("timeout", 124),
     "lifetime": ("timeout", 124),
@@ -21,6 +21,7 @@ ENDINGS: dict[str, tuple[Status, int]] = {
     "max_inodes": ("disk_limit", 153),
     "disk_space": ("disk_limit", 153),
     "path_length": ("disk_limit", 153),
+    "host_tasks": ("signaled", 137),
     "violation": ("violation", 159),
 }
 

@@ -30,6 +30,7 @@ _AT_A_LIMIT = {
 _OTHER_ENDINGS = {
     "lifetime": "the sandbox reached the end of its lifetime",
     "disk_space": "the disk that holds the workspace's changes is nearly full",
+    "host_tasks": "the command's processes took more of the host's threads than gVisor may have",
     "path_length": "the command made a path longer than the kernel can open",
 }
 # The kernel keeps no count of these refusals, so the command's own complaint is all there is.

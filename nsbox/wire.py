@@ -35,6 +35,18 @@ Refusal: TypeAlias = tuple[list[tuple[int, str, int, int]], int, str, str, str, 
 Refusals: TypeAlias = tuple[dict[int, list[Refusal]], int, dict[int, str]]
 
 
+class Runtime(TypedDict):
+    """How to run the command under gVisor. See `nsbox.gvisor`."""
+
+    source: bytes  # of a module whose `main` takes the place of the exec
+    program: str
+    flags: list[str]
+    bundles: str
+    state: str
+    filter: bytes  # the command's own, where `Command` has the one on runsc
+    guest: dict[str, Any]  # the rest of what confines it within gVisor
+
+
 class Command(TypedDict):
     """What holds for each command in a sandbox, unless its order says otherwise."""
 
@@ -44,6 +56,7 @@ class Command(TypedDict):
     filter: bytes | None
     executables: list[bytes] | None
     label: Label | None
+    runtime: NotRequired[Runtime]
 
 
 class Limits(TypedDict):
@@ -119,6 +132,7 @@ class Plan(TypedDict):
     stage: Stage | None
     command: Command
     limits: Limits
+    inner_limits: NotRequired[dict[str, tuple[Any, str]]]  # kept by the runtime, as in Outcome
     required: list[str]  # the limits that were asked for, and so have no fall-back
     response: Response
 

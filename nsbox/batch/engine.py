@@ -30,6 +30,8 @@ _MOST_READY = 32
 class _Variant(Blueprint):
     """The batch's blueprint with a tighter policy, or with files in the workspace's tmpfs."""
 
+    for_one_command = True
+
     def __init__(
         self,
         batch: Blueprint,

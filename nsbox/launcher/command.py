@@ -10,6 +10,7 @@ import ctypes
 import fcntl
 import os
 import resource
+import select
 import sys
 
 from nsbox.launcher import files, labels
@@ -21,6 +22,8 @@ from nsbox.seccomp import PASS_PLACEHOLDER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from nsbox.wire import Berth, Job
 
 _LISTENER = 3  # below any limit on open files
@@ -83,6 +86,13 @@ class Standby:
             syscall("sendto", self._line, b"!", 1, _socket.MSG_NOSIGNAL)
         except OSError:  # it has died, and will be reaped
             pass
+
+    def await_runtime(self, supervisor: int) -> None:
+        """Until gVisor has booted or failed, or the supervisor has hung up."""
+        poller = select.poll()
+        poller.register(self._line, select.POLLIN)
+        poller.register(supervisor, select.POLLRDHUP)
+        poller.poll()
 
     def failure(self) -> list[str]:
         """Once it has ended: the step that failed before the program could run, if any."""
@@ -160,10 +170,14 @@ def _filter_and_exec(
     header, word = _Header.from_address(mailbox), _Header()
     if code := job["command"]["filter"]:
         message = b"listener\0%d" % berth["number"]
-        handover = seccomp.Handover(_with_secret(code, secret), message, _LISTENER)
+        handover = seccomp.Handover(with_secret(code, secret), message, _LISTENER)
         with step("load the seccomp filter"):
             os.closerange(_LISTENER, _LISTENER + 1)
             handover.load(handles.supervisor, secret)
+    if runtime := job["command"].get("runtime"):  # nsbox.gvisor.warden, which never returns
+        module: dict[str, Any] = {}
+        exec(runtime["source"], module)
+        module["main"](job, berth, line, mailbox)
     with step("wait for the arguments"):
         if not syscall("read", line, word, 1, 0, 0, secret):
             raise EOFError
@@ -191,7 +205,7 @@ def _connect_streams(job: Job, berth: Berth, handles: Handles) -> None:
     process.close_on_exec(3)
 
 
-def _with_secret(code: bytes, secret: int) -> bytes:
+def with_secret(code: bytes, secret: int) -> bytes:
     """BPF compares 32 bits at a time, so each half of the placeholder is a constant of its own."""
     for shift in 0, 32:
         old, new = ((value >> shift) & 0xFFFFFFFF for value in (PASS_PLACEHOLDER, secret))

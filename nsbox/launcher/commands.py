@@ -13,7 +13,7 @@ from nsbox.launcher import executables, labels, lookup, trees
 from nsbox.launcher.command import Handles, Standby
 from nsbox.launcher.root import Place
 from nsbox.launcher.signals import signal
-from nsbox.launcher.steps import StepError, step
+from nsbox.launcher.steps import RUNTIME_STEP, StepError, step
 from nsbox.linux import kernelfs, process
 
 TYPE_CHECKING = False
@@ -95,6 +95,9 @@ class Commands:
         command.standby.go(cwd, command.program, argv, env)
         if self._job["lasting"]:
             trees.send(command.standby.pid, signal.SIGCONT)  # in case another command stopped it
+        if argv and "runtime" in self._job["command"]:  # its boot is not the command's time
+            command.standby.await_runtime(self._control.fileno())
+            command.began = time.monotonic()
         masters = [] if command.master is None else [command.master]
         tag = os.fsdecode(command.tag)
         self._control.report(
@@ -155,6 +158,8 @@ class Commands:
             os.close(command.master)
         if not failure:
             return 0, ""
+        if failure[0] == RUNTIME_STEP:  # the supervisor knows whether a limit was the cause
+            return 125, f"cannot {RUNTIME_STEP}: {failure[3]}"
         if failure[0] != "exec":
             subject = os.fsdecode(command.cwd) if "working" in failure[0] else failure[1]
             raise StepError(failure[0], subject, *failure[2:])

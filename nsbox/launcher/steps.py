@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 OVERLAY_STEP = "mount an overlay"  # the one failure that has a fall-back
+RUNTIME_STEP = "run gVisor"
 APPARMOR_STEP, SELINUX_STEP = "enter the AppArmor profile", "take the SELinux label"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from nsbox import plan
-from nsbox.blueprint import Blueprint
+from nsbox.blueprint import Blueprint, refuse_runsc
 from nsbox.errors import ApprovalError, PolicyError
 from nsbox.learning import calls
 from nsbox.learning.uses import Uses
@@ -26,6 +26,7 @@ class Lesson(Blueprint):
         own = Layer("nsbox learn", values={"timeout": None}, is_policy=True)
         own.values |= {"network": network} if network else {}
         effective = layers.combine([own, *sources], on_terminal)
+        refuse_runsc(effective, "nsbox learn: gVisor does not report the command's calls")
         if effective.policy.network.mode == "host":
             raise PolicyError("the host's network has no gateway to learn hosts with; use bridge")
         self.uses, self.on_terminal = Uses(), on_terminal

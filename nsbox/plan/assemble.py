@@ -25,6 +25,7 @@ from nsbox.seccomp import cache, chain
 from nsbox.text import printable
 
 if TYPE_CHECKING:
+    from nsbox.seccomp.compiler import Chain
     from nsbox.wire import Limits, Plan
 
 _HARD_OPEN_FILES = 4096
@@ -68,9 +69,11 @@ def prepare(effective: Effective, protected: Sequence[str] = ()) -> Prepared:
 def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
     policy = effective.policy
     process, files, level = policy.process, policy.filesystem, policy.level
-    if policy.runtime != "native":
-        raise PolicyError(f"runtime {policy.runtime} is not available")
-    image = None
+    image = runsc = None
+    if policy.runtime == "runsc":
+        from nsbox.gvisor import enclosure
+
+        runsc = enclosure.find(effective)
     if files.image or policy.images.require_signed:
         from nsbox.plan.image import choose
 
@@ -120,7 +123,9 @@ def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
     if level:
         trusted = [*protected, *effective.files, *filter(None, [policy.images.allowed_signers])]
         _add_root(plan, policy, shares, access, threads, env, trusted)
-        _add_filter(plan, policy, shares)
+        filters = _filters(policy, shares)
+        if not runsc:
+            plan["command"]["filter"], plan["response"]["refusals"] = cache.compiled(filters)
     plan["command"]["env"] = [os.fsencode(f"{name}={value}") for name, value in env.items()]
 
     stamp = _stamp(plan, policy, shares, image.rootfs if image else files.rootfs)
@@ -128,7 +133,8 @@ def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
     plan["shares_nothing"], plan["stamp"] = bool(private), repr(stamp) if private else ""
 
     whitelist = policy.syscalls.mode == "whitelist"
-    enforced: dict[str, Any] = {"level": level, "namespaces": plan["namespaces"]}
+    enforced: dict[str, Any] = {"level": level, "runtime": policy.runtime}
+    enforced["namespaces"] = plan["namespaces"]
     enforced["seccomp"] = printable(policy.syscalls.profile) if whitelist else "blacklist"
     enforced |= {"allow_fork": process.allow_fork, "allow_exec": process.allow_exec}
     enforced["executables"] = process.executables and list(map(printable, process.executables))
@@ -136,6 +142,8 @@ def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
     enforced["workspace"] = files.workspace_mode if shares.workspace else None
     enforced |= {} if level else {"seccomp": None}
     enforced |= {"image": image.label if image else None, **access.enforced}
+    if runsc:
+        enforced["gvisor"] = enclosure.enclose(plan, effective, filters, runsc)
     warnings = [*shares.warnings, *access.warnings, *(_core_warning() if level else [])]
     workspace = printable(shares.workspace.real) if shares.workspace else None
     return Prepared(
@@ -246,12 +254,11 @@ def _add_root(
     plan["show_cgroup"] = tree.mount_over("/sys/fs/cgroup") is None
 
 
-def _add_filter(plan: Plan, policy: Policy, shares: Shares) -> None:
+def _filters(policy: Policy, shares: Shares) -> Chain:
     writable = [shown for shown in shares.shown if shown.writable]
     staged = [shown for shown in writable if shown.staged]
     setgid = staged == writable and any(os.stat(s.source).st_mode & stat.S_ISGID for s in staged)
-    filters = chain.for_policy(policy, bool(staged), setgid)
-    plan["command"]["filter"], plan["response"]["refusals"] = cache.compiled(filters)
+    return chain.for_policy(policy, bool(staged), setgid)
 
 
 def _threads(policy: Policy) -> int | None:

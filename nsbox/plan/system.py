@@ -16,7 +16,7 @@ from nsbox.plan.tree import Rootfs, Tree
 from nsbox.policy.model import Process
 from nsbox.policy.values import Tmpfs
 
-_PROGRAMS = "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"
+PROGRAMS = "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"
 _DEVICES = "null", "zero", "full", "random", "urandom", "tty"
 _LINKS = {
     "/dev/fd": "/proc/self/fd",
@@ -135,7 +135,7 @@ def _cpu_lists() -> dict[str, str]:
 
 def _host_entries(hosts_etc: bool) -> dict[str, str]:
     """The base of the default root."""
-    found = {path: path for path in _PROGRAMS if os.path.exists(path)}
+    found = {path: path for path in PROGRAMS if os.path.exists(path)}
     if hosts_etc:
         found |= {path: path for path in ("/etc", "/opt") if os.path.exists(path)}
     listed = "" if hosts_etc else kernelfs.read(folders.shipped("rootfs", "host-etc.txt"))

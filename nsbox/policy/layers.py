@@ -19,6 +19,7 @@ from nsbox.policy.values import Tmpfs
 
 # For these, none is the least that can be asked for, not the most.
 _NONE_IS_ZERO = "memory_reservation", "pad_time"
+_AS_LEVEL_0 = ("workspace_mode", "direct"), ("runtime", "native")
 
 
 class Ceiling(NamedTuple):
@@ -118,6 +119,12 @@ class Merger:
             self._configured -= given.keys()
         if self.values["require_signed"]:
             self._keep_trust(given, layer.origin)
+        leaves_gvisor = (self.values["runtime"], given.get("runtime")) == ("runsc", "native")
+        if leaves_gvisor and layer.origin not in ("flag", "keyword"):
+            raise PolicyError(
+                f"{self.cite('runtime')} cannot be changed ({layer.origin}), "
+                "except by the flag or keyword"
+            )
         for keyword, value in given.items():
             earlier, origin = self.values[keyword], layer.origin
             if keyword == "tmpfs":
@@ -192,10 +199,7 @@ class Merger:
         values, asked = self.values, self.ranks.keys()
         if values["level"] == 0:
             for keyword in asked:
-                if not SETTINGS[keyword].level_0 and (keyword, values[keyword]) != (
-                    "workspace_mode",
-                    "direct",
-                ):
+                if not SETTINGS[keyword].level_0 and (keyword, values[keyword]) not in _AS_LEVEL_0:
                     self.conflict(keyword, "level", "level 0 has no isolation to enforce it with")
             if not values["audit"]:
                 self.conflict("audit", "level", "level 0 is always audited")
@@ -229,11 +233,20 @@ class Merger:
         raise PolicyError(f"{self.cite(keyword)} cannot go with {self.cite(other)}: {why}")
 
     def cite(self, keyword: str) -> str:
-        setting, origin = SETTINGS[keyword], self.origins.get(keyword, "default")
-        value = "" if setting.kind.repeated else f" {setting.kind.spell(self.values[keyword])}"
-        if origin in ("flag", "keyword"):
-            return (setting.flag if origin == "flag" else keyword) + value
-        return f"{setting.path}{value} ({origin})"
+        return _cite(SETTINGS[keyword], self.values[keyword], self.origins)
+
+
+def cite(effective: Effective, keyword: str) -> str:
+    """A setting and its value, as its source spelled them."""
+    return _cite(SETTINGS[keyword], SETTINGS[keyword].value_in(effective.policy), effective.origins)
+
+
+def _cite(setting: Setting, value: Any, origins: dict[str, str]) -> str:
+    origin = origins.get(setting.keyword, "default")
+    shown = "" if setting.kind.repeated else f" {setting.kind.spell(value)}"
+    if origin in ("flag", "keyword"):
+        return (setting.flag if origin == "flag" else setting.keyword) + shown
+    return f"{setting.path}{shown} ({origin})"
 
 
 def _exceeds(keyword: str, value: Any, ceiling: Any) -> bool:

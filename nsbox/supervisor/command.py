@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from nsbox.cgroups.group import Cgroup
 from nsbox.channel import Channel, close_all
+from nsbox.errors import SetupError
 from nsbox.launcher import trees
 from nsbox.supervisor import remedies
 from nsbox.supervisor.loop import Scope
@@ -23,11 +24,13 @@ from nsbox.supervisor.meter import Meter
 from nsbox.supervisor.outbox import Outbox
 from nsbox.supervisor.streams import Streams
 from nsbox.supervisor.violations import Findings, Listener
+from nsbox.text import printable
 
 if TYPE_CHECKING:
     from nsbox import wire
     from nsbox.supervisor.box import Box
 
+_RUNTIME_FAILED = "125"
 KILL_DEADLINE = 2.0  # for init to kill the tree, before it is killed itself
 
 
@@ -217,7 +220,13 @@ class Command:
         usage: dict[str, float | None] = {"wall_time": float(wall), "cpu_time": float(cpu)}
         usage |= {"io_read": int(read), "io_write": int(written)}
         outcome = self._finish(int(status), usage)
-        outcome["exec_status"], outcome["exec_error"] = int(exec_status), exec_error
+        if exec_status != _RUNTIME_FAILED:
+            outcome["exec_status"], outcome["exec_error"] = int(exec_status), exec_error
+        elif outcome["ended_by"] or "pids" in outcome["hit"]:  # gVisor survives no limit's refusal
+            outcome["ended_by"] = outcome["ended_by"] or "host_tasks"
+            outcome["wait_status"] = signal.SIGKILL.value
+        else:
+            raise SetupError(printable(exec_error))
         outcome["full"] = full
         swept = outcome["ended_by"] or (self.order and self.order["sweep"])
         if swept and not (self._alone or self.was_killed):

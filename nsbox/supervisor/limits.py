@@ -31,6 +31,7 @@ class Limits:
         self._required = plan["required"]
         binds = (op for op in plan["root"] if op[0] == "bind")
         self._has_live_bind = any(not op[3] & RDONLY and op[4] != "stage" for op in binds)
+        self._inner = plan.get("inner_limits", {})
         self._layout = layout
         self._fallbacks: dict[str, str] = {}
         self.cgroup = cgroup
@@ -48,6 +49,7 @@ class Limits:
         except OSError as error:
             raise _cgroup_error(error) from error
         self._set_rlimits(isolated)
+        self.enforced |= self._inner
         for name, mechanism in _KEPT_ELSEWHERE.items():
             value = self._wanted.get(name)
             self.enforced[name] = value, None if value is None else mechanism

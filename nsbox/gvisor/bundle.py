@@ -1,0 +1,125 @@
+"""The OCI bundle, as entries of the sandbox's root. gVisor's own /dev hides them from the command.
+
+The container's root is a lobby with the host's Python, for the guest. The planned root is mounted
+in it, and the command is confined to that.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from nsbox.errors import PolicyError, SetupError
+from nsbox.linux.mounts import NOEXEC, RDONLY
+from nsbox.plan.paths import host_link, within
+from nsbox.plan.system import PROGRAMS
+from nsbox.plan.tree import READ_ONLY
+from nsbox.text import printable
+
+if TYPE_CHECKING:
+    from nsbox.wire import Op, Plan
+
+TOP = "/dev/runsc"
+PROGRAM, LOBBY, STATE = f"{TOP}/runsc", f"{TOP}/lobby", f"{TOP}/state"
+VIEW = f"{STATE}/view"  # the warden's copy of the planned root, for the gofer to serve
+DOOR = f"{STATE}/door"  # has a socket to the warden, if the guest's streams are a terminal
+INSIDE = "/sandbox"
+
+
+def source(module: str) -> bytes:
+    with open(os.path.join(os.path.dirname(__file__), f"{module}.py"), "rb") as file:
+        return file.read()
+
+
+def operations(plan: Plan, runsc: str) -> list[Op]:
+    """To come before the plan's own."""
+    python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    # The kernel lets runsc mount a /proc only if one without masks is there, even out of reach.
+    ops: list[Op] = [("proc", f"{TOP}/unmasked/proc"), ("mask", f"{TOP}/unmasked")]
+    ops += [_bind(PROGRAM, runsc), ("folder", STATE), *_python(python)]
+    ops += [("folder", LOBBY + INSIDE), ("folder", f"{LOBBY}/door")]
+    ops.append(("file", f"{LOBBY}/guest.py", source("guest")))
+    mounts = list(_mounts(plan))
+    for name, terminal in ("pipes", False), ("terminal", True):
+        config = _config(plan["hostname"], python, mounts, terminal)
+        ops.append(("file", f"{TOP}/{name}/config.json", msgspec.json.encode(config)))
+    return [(kind, os.fsencode(path), *rest) for kind, path, *rest in ops]
+
+
+def _bind(path: str, shown: str) -> Op:
+    return "bind", path, os.fsencode(os.path.realpath(shown)), READ_ONLY, "plain"
+
+
+def _python(interpreter: str) -> Iterator[Op]:
+    if not _is_text(interpreter):
+        raise SetupError(f"runsc needs a Python whose path is UTF-8, not {printable(interpreter)}")
+    prefixes = sys.base_prefix, os.path.realpath(sys.base_prefix)
+    libraries = (os.path.join(top, name) for top in prefixes for name in ("lib", sys.platlibdir))
+    shown: list[str] = []
+    for path in *PROGRAMS, "/etc/ld.so.cache", *libraries, interpreter:
+        if os.path.exists(path) and not any(within(path, other) for other in shown):
+            shown.append(path)
+            target = host_link(path) if path in PROGRAMS else None
+            yield (
+                ("link", LOBBY + path, os.fsencode(target)) if target else _bind(LOBBY + path, path)
+            )
+
+
+def _config(
+    hostname: str, python: str, mounts: list[dict[str, Any]], terminal: bool
+) -> dict[str, Any]:
+    libraries = os.environ.get("LD_LIBRARY_PATH", "")
+    capabilities = ["CAP_CHOWN", "CAP_SETUID", "CAP_SETFCAP", "CAP_SYS_PTRACE"]
+    return {
+        "ociVersion": "1.0.2",
+        "hostname": hostname,
+        "root": {"path": LOBBY},  # runsc cannot remount it, but it is read-only already
+        "mounts": [*mounts, *([_served("/door", DOOR, RDONLY)] if terminal else [])],
+        "process": {
+            "terminal": terminal,
+            "user": {"uid": 0, "gid": 0},
+            "args": [python, "-I", "-S", "-B", "/guest.py"],
+            "env": [f"LD_LIBRARY_PATH={libraries}"] if libraries and _is_text(libraries) else [],
+            "cwd": "/",
+            "noNewPrivileges": True,
+            "capabilities": dict.fromkeys(["bounding", "permitted", "effective"], capabilities),
+        },
+        "linux": {},
+    }
+
+
+def _mounts(plan: Plan) -> Iterator[dict[str, Any]]:
+    """The host applies each mount's flags to the gofer. Naming them makes gVisor apply them too."""
+    yield _served(INSIDE, VIEW, RDONLY)
+    yield {"destination": f"{INSIDE}/proc", "type": "proc", "source": "proc"}
+    yield {"destination": f"{INSIDE}/dev", "type": "devtmpfs", "source": "dev"}
+    yield {"destination": f"{INSIDE}/dev/pts", "type": "devpts", "source": "devpts"}
+    masks = [os.fsdecode(op[1]) for op in plan["masks"]]
+    named = ["/dev"]
+    for kind, name, *arguments in plan["root"]:
+        path = os.fsdecode(name)
+        if kind not in ("tmpfs", "bind") or (kind == "bind" and arguments[1] & NOEXEC):  # a device
+            continue
+        flags = arguments[kind == "bind"]
+        if path in ("/dev", "/dev/pts") or within(path, TOP):
+            raise PolicyError(f"with the runtime runsc, nothing can be mounted at {path}")
+        needed = not flags & RDONLY or any(within(path, other) for other in named)
+        if needed and not any(path != mask and within(path, mask) for mask in masks):
+            if not _is_text(path):
+                raise PolicyError(f"the runtime runsc cannot mount {printable(path)}: not UTF-8")
+            named.append(path)
+            yield _served(INSIDE + path, VIEW + path, flags)
+
+
+def _served(path: str, shown: str, flags: int) -> dict[str, Any]:
+    options = ["rbind", "ro" if flags & RDONLY else "rw", *(["noexec"] if flags & NOEXEC else [])]
+    return {"destination": path, "type": "bind", "source": shown, "options": options}
+
+
+def _is_text(name: str) -> bool:
+    """Whether JSON can hold it."""
+    return name.encode(errors="replace") == os.fsencode(name)

@@ -1,0 +1,110 @@
+"""Turning an ordinary plan into one that runs its command under gVisor."""
+
+from __future__ import annotations
+
+import os
+import resource
+from typing import TYPE_CHECKING, Any
+
+from nsbox.errors import PolicyError, SetupError
+from nsbox.gvisor import bundle, filters, settings
+from nsbox.linux import kernelfs
+from nsbox.plan import shares, system
+from nsbox.plan.paths import trace, within
+
+if TYPE_CHECKING:
+    from nsbox.policy.layers import Effective
+    from nsbox.seccomp.compiler import Chain
+    from nsbox.wire import Plan
+
+# Not PATH, which may lead into a workspace.
+PLACES = "/usr/bin/runsc", "/usr/local/bin/runsc"
+_OWN_THREADS = 64
+_LEAST_MEMORY = 64 << 20
+_UNLIMITED = 2**62
+
+
+def find(effective: Effective) -> str:
+    """The runsc to use, once the settings are known to hold under it."""
+    settings.check(effective)
+    if (effective.policy.resources.memory or _LEAST_MEMORY) < _LEAST_MEMORY:
+        raise settings.refusal(effective, "memory", "gVisor counts towards it, and needs 64m")
+    path = next((place for place in PLACES if os.access(place, os.X_OK)), None)
+    if path is None:
+        raise SetupError(
+            f"the runtime runsc needs gVisor, and there is no {' or '.join(PLACES)}; "
+            "on Debian or Ubuntu: sudo apt install runsc"
+        )
+    way = trace(path)
+    for top in shares.untrusted_folders(effective.policy.filesystem):
+        if any(within(step, top) for step in way.visited):
+            raise PolicyError(f"cannot trust {path}: sandboxes can write to {top}")
+    return way.real
+
+
+def enclose(plan: Plan, effective: Effective, chain: Chain, runsc: str) -> dict[str, Any]:
+    """Returns what `Result.enforced` says of gVisor."""
+    command = plan["command"]
+    _check_hidden(plan, effective)
+    # The gateway listens in the sandbox's network namespace, which gVisor's own stack cannot see.
+    stack = "host" if plan["network"] else "gvisor"
+    flags = ["--rootless", "--ignore-cgroups", "--overlay2=none"]
+    flags.append("--network=host" if plan["network"] else "--network=none")
+    command["runtime"] = {
+        "source": bundle.source("warden"),
+        "program": bundle.PROGRAM,
+        "flags": flags,
+        "bundles": bundle.TOP,
+        "state": bundle.STATE,
+        "filter": filters.for_command(chain),
+        "guest": {
+            "ids": (plan["uid"], plan["gid"]),
+            "rlimits": _move_limits_inside(plan),
+            "mender": filters.for_mending(),
+        },
+    }
+    command["filter"], plan["response"]["refusals"] = filters.for_runsc(chain)
+    plan["root"] = [*bundle.operations(plan, runsc), *plan["root"]]
+    plan["uid"] = plan["uid"] or 1  # without a capability, user 0 cannot map itself
+    plan["shares_nothing"] = False  # so none is booted on a guess that another run will follow
+    return {"network_stack": stack, "reports_refused_calls": False}
+
+
+def _check_hidden(plan: Plan, effective: Effective) -> None:
+    scratch = effective.policy.filesystem.tmpfs
+    for path in (os.fsdecode(op[1]) for op in plan["masks"][len(system.proc_masks()) :]):
+        own = within(path, "/proc") or within(path, "/dev")
+        if own and not any(within(path, mount) for mount in scratch):
+            why = f"gVisor makes its own /proc and /dev, so {path} would show"
+            raise settings.refusal(effective, "hidden", why)
+
+
+def _move_limits_inside(plan: Plan) -> list[tuple[int, int, int]]:
+    """On the host these three would count gVisor's own threads, descriptors and memory file."""
+    limits = plan["limits"]
+    pids, size, files = limits["pids"], limits["max_file_size"], limits["open_files"]
+    most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1] % 2**64, 1 << 20)
+    soft, hard = min(files or most, most), min(limits["open_files_hard"] or most, most)
+    rlimits = [(resource.RLIMIT_NOFILE, soft, hard), (resource.RLIMIT_CORE, 0, 0)]
+    if files == soft:  # or the supervisor refuses what it cannot grant, as ever
+        limits["open_files"] = None
+    limits["open_files_hard"] = None
+    if pids is not None:
+        rlimits.append((resource.RLIMIT_NPROC, pids, pids))
+        limits["pids"] = _host_tasks(pids)
+    if size is not None:
+        rlimits.append((resource.RLIMIT_FSIZE, size, size))
+        limits["max_file_size"] = _UNLIMITED  # not None, so that SIGXFSZ is still put down to it
+    moved: dict[str, Any] = {"pids": pids, "max_file_size": size, "open_files": soft}
+    plan["inner_limits"] = {name: (v, "gvisor") for name, v in moved.items() if v is not None}
+    return rlimits
+
+
+def _host_tasks(pids: int) -> int:
+    """On the host, each process in gVisor gets a thread for each of gVisor's that has run it.
+
+    gVisor dies if it is refused one, but it must not be able to take all that the host has.
+    """
+    names = "pid_max", "threads-max"
+    host = min(int(kernelfs.read_optional(f"/proc/sys/kernel/{name}") or 32768) for name in names)
+    return min((pids + _OWN_THREADS) ** 2, host // 4)
