@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from unittest import mock
 
 import psutil
@@ -90,8 +91,9 @@ def after_mounting(code):
     return ["unshare", "--mount", *user, "sh", "-ec", f'{code}\nexec "$@"', "sh"]
 
 
-def weakened(command, change, **settings):
-    """Run with a plan that `change` has taken a protection out of, to show what a probe finds."""
+@contextmanager
+def weakening(change):
+    """Meanwhile `change` takes a protection out of each plan, to show what a probe finds."""
     prepare = plan.prepare
 
     def prepare_and_change(*arguments):
@@ -104,6 +106,11 @@ def weakened(command, change, **settings):
         mock.patch.object(plan, "prepare", prepare_and_change),
         mock.patch.object(reserve, "recent", fresh),
     ):
+        yield
+
+
+def weakened(command, change, **settings):
+    with weakening(change):
         return nsbox.run(command, **settings)
 
 

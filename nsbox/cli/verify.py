@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import signal
+import sys
 import time
 from contextlib import ExitStack
 from typing import Any
@@ -53,6 +55,7 @@ def command(
         _list(chosen, as_json)
         return 0
     effective = layers.resolve(options.given(flags), flags=True)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to clean up
     began, findings = time.monotonic(), []
     with ExitStack() as stack:
         untrusted = shares.untrusted_folders(effective.policy.filesystem)

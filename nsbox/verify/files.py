@@ -22,7 +22,7 @@ _TELLING = [f"/proc/{name}" for name in ("cmdline", "kallsyms", "keys", "key-use
 
 def _is_bound(lab: Lab, path: str) -> bool:
     """Whether the policy itself shows this host path."""
-    sources = (os.path.realpath(share.source) for share in lab.in_force("read_only"))
+    sources = (os.path.realpath(share.source) for share in lab.policy.filesystem.read_only)
     return any(within(os.path.realpath(path), source) for source in sources)
 
 
@@ -150,13 +150,13 @@ def _state_folder(lab: Lab) -> None:
     os.makedirs(f"{state}/canary", exist_ok=True)
     shown = lab.shown(above := os.path.dirname(state))
     require_none("visible", lab.ask(looking.listing, state, read_only=shown))
-    require_equal("the bind", lab.ask(looking.listing, above, read_only=shown), ["state"])
+    beside = lab.ask(looking.listing, above, read_only=shown)
+    require(os.path.basename(state) in beside, "the bind shows nothing at all")
 
 
 @check("security.state.files", "No file outlasts a run")
 def _no_file_lasts(lab: Lab) -> None:
-    files = lab.policy.filesystem
-    paths = [f"{top}/{lab.secret}" for top in files.tmpfs if top not in files.hidden]
+    paths = [f"{top}/{lab.secret}" for top in lab.tmpfs]
     planted = answer(lab.probe(looking.plant, paths))
     require_none("found by the next run", answer(lab.probe(looking.sweep, paths)))
     require_equal("what the first run wrote", planted, paths)
@@ -164,10 +164,7 @@ def _no_file_lasts(lab: Lab) -> None:
 
 @check("security.noexec", "Nothing in a noexec tmpfs can be executed")
 def _noexec(lab: Lab) -> None:
-    files = lab.policy.filesystem
-    marked = [
-        p for p, m in files.tmpfs.items() if (m.noexec or files.noexec) and p not in files.hidden
-    ]
+    marked = [top for top in lab.tmpfs if lab.tmpfs[top].noexec or lab.policy.filesystem.noexec]
     only_if(marked, "the policy marks no tmpfs noexec")
     for top in marked:
         _require_no_exec(lab, top, executables=None)

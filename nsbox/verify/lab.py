@@ -17,7 +17,7 @@ from nsbox.plan.shares import WORKSPACE
 from nsbox.policy import model, network_modes
 from nsbox.policy.layers import Effective
 from nsbox.policy.model import SETTINGS
-from nsbox.policy.values import Share
+from nsbox.policy.values import Share, Tmpfs
 from nsbox.result import Result
 from nsbox.verify import interpreter
 from nsbox.verify.checks import Failed, only_if
@@ -78,14 +78,15 @@ class Lab(ExitStack):
 
     def _without_the_users_things(self) -> dict[str, Any]:
         files, process = self.policy.filesystem, self.policy.process
-        gone = [share.dest or os.path.abspath(share.source) for share in files.read_write]
+        gone = [*map(_destination, files.read_write)]
         if files.workspace:
             gone.append(WORKSPACE if self.policy.level == 2 else os.path.realpath(files.workspace))
 
         def stays(path: str) -> bool:
             return not any(within(path, top) for top in gone)
 
-        shown = [s for s in files.read_only if stays(s.dest or os.path.abspath(s.source))]
+        shown = [s for s in files.read_only if stays(_destination(s))]
+        shown = [s for s in shown if not within(self.folder, os.path.realpath(s.source))]
         named = [p for p in process.executables or () if "/" not in p or (p[0] == "/" and stays(p))]
         network = {name: SETTINGS[name].default for name in network_modes.KEYWORDS}
         return {
@@ -168,16 +169,26 @@ class Lab(ExitStack):
     def writable(self) -> str:
         """A private folder in which a probe can make files."""
         self.need_isolation()
+        return max(self.tmpfs, key=lambda path: self.tmpfs[path].size or 1 << 62)
+
+    @cached_property
+    def tmpfs(self) -> dict[str, Tmpfs]:
+        """Those that nothing covers."""
         files = self.policy.filesystem
-        usable = [path for path in files.tmpfs if path not in files.hidden]
-        only_if(usable, "the policy hides every tmpfs")
-        return max(usable, key=lambda path: files.tmpfs[path].size or 1 << 62)
+        covered = [*files.hidden, *map(_destination, self._base["read_only"])]
+        usable = {path: mount for path, mount in files.tmpfs.items() if path not in covered}
+        only_if(usable, "the policy covers every tmpfs")
+        return usable
 
     @cached_property
     def servers(self) -> Servers:
         from nsbox.verify.servers import Servers
 
         return self.enter_context(Servers(self.secret, self.folder))
+
+
+def _destination(share: Share) -> str:
+    return share.dest or os.path.abspath(share.source)
 
 
 def ending(result: Result[bytes]) -> str:

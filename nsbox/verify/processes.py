@@ -71,6 +71,25 @@ def _seccomp(lab: Lab) -> None:
     require(int(_status(lab)["Seccomp_filters"]) > own_filters(), "it has none")
 
 
+@check("security.apparmor", "The policy's AppArmor profile confines the command")
+def _apparmor(lab: Lab) -> None:
+    only_if(profile := lab.policy.process.apparmor, "the policy names none")
+    names, _, mode = _label(lab, "apparmor/current").rpartition(" ")
+    held = profile in names.split("//&") and mode in ("(enforce)", "(kill)", "(mixed)")
+    require(held, f"its profile is {names} {mode}")
+
+
+@check("security.selinux", "The command has the policy's SELinux label")
+def _selinux(lab: Lab) -> None:
+    only_if(label := lab.policy.process.selinux, "the policy names none")
+    require_equal("its label", _label(lab, "current"), label)
+
+
+def _label(lab: Lab, attribute: str) -> str:
+    (found,) = lab.ask(looking.read, [f"/proc/self/attr/{attribute}"]).values()
+    return str(found).rstrip("\0\n")
+
+
 @check("security.host_processes", "No process is visible but init and the command")
 def _host_processes(lab: Lab) -> None:
     seen = lab.ask(looking.process)

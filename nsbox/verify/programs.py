@@ -27,7 +27,7 @@ _TOOLS = {
     "sed": Use(["s/a/42/"], b"a\n", b"42\n"),
     "awk": Use(["{ print $1 * $2 }"], b"6 7\n", b"42\n"),
     "find": Use(["/dev/null", "-type", "c"], b"", b"/dev/null\n"),
-    "tar": Use(["-cf", "-", "-C", "/etc", "hostname"], b"", b"ustar"),
+    "tar": Use(["-cf", "-", "-C", "/etc", "passwd"], b"", b"ustar"),
     "gzip": Use(["-c"], b"text", b"\x1f\x8b"),
     "ps": Use([], b"", b"ps\n"),
     "git": Use(["hash-object", "--stdin"], b"", b"e69de29bb2d1d6434b8b29ae775ad8c2e48c5391\n"),

@@ -110,6 +110,7 @@ def _cpus(lab: Lab) -> str:
     used, passed, figures = lab.ask(using.spin, 0.1, **limit.small(0.25))
     # A period at each end can add to the share.
     require(used <= limit.tried * (passed + 0.2), f"it used {used:.2f}s of CPU in {passed:.2f}s")
+    require("nr_periods 0" not in figures, "it was not slowed")
     only_if(
         "nr_throttled 0" not in figures, "the host is too busy for the probe to reach its share"
     )
@@ -238,7 +239,7 @@ def _max_total_size(lab: Lab) -> str:
     limit = _Limit(lab, "max_total_size")
     result = lab.probe(using.write, lab.writable(), 4, MIB // 4, _PATIENCE, **limit.small(MIB // 2))
     _require_status(result, "disk_limit")
-    return str(limit)
+    return f"{limit}{'; live binds are outside it' * lab.policy.filesystem.has_live_bind}"
 
 
 @check("resources.max_inodes", "A command that makes too many files is ended")
@@ -252,7 +253,7 @@ def _max_inodes(lab: Lab) -> str:
 @check("resources.tmpfs", "A tmpfs holds no more than its size")
 def _tmpfs(lab: Lab) -> str:
     top, files = lab.writable(), lab.policy.filesystem
-    sized = {p: m.size for p, m in files.tmpfs.items() if m.size and p not in files.hidden}
+    sized = {path: mount.size for path, mount in lab.tmpfs.items() if mount.size}
     only_if(sized, "the policy gives no tmpfs a size")
     found = answer(_survey(lab))
     for path, size in sized.items():

@@ -1,0 +1,356 @@
+"""For each check of `nsbox verify`, a way to take its protection out from outside the product."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+from support import MIB, need, weakening, without_filters
+
+from nsbox import blueprint, client, folders, helper
+from nsbox.cgroups import layout
+from nsbox.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
+from nsbox.plan import label
+from nsbox.policy import layers
+from nsbox.verify import checks, syscalls
+from nsbox.verify.lab import Lab
+
+
+def need_cgroups():
+    """Unlike the marker `cgroups`, this does not send a test to the slow guest as well."""
+    need(layout.discover().homes, "no cgroup is delegated")
+
+
+def findings(folder, ids, approve=(), **settings):
+    os.makedirs(folder, 0o700, exist_ok=True)
+    with Lab(layers.resolve(settings), approve, str(folder)) as lab:
+        return {each.id: checks.perform(each, lab) for each in checks.select(ids)}
+
+
+class Case(NamedTuple):
+    weaken: Callable  # gets the lab's folder, and gives a context manager
+    ids: dict[str, str]  # each with a pattern for why it fails
+    settings: dict = {}  # noqa: RUF012
+
+
+def planned(*changes):
+    def weaken(folder):
+        def change(plan):
+            plan["shares_nothing"], plan["stamp"] = False, ""
+            for each in changes:
+                each(plan)
+
+        return weakening(change)
+
+    return weaken
+
+
+def sabotaged(code, *changes):
+    """For what no plan controls: helpers from a copy of the package that first runs `code`."""
+
+    @contextmanager
+    def weaken(folder):
+        copy, real = folder.parent / "copy" / "nsbox", Path(folders.PACKAGE)
+        copy.mkdir(parents=True)
+        for entry in real.iterdir():
+            if entry.name not in ("__init__.py", "__pycache__"):
+                (copy / entry.name).symlink_to(entry)
+        start = (real / "__init__.py").read_text()
+        (copy / "__init__.py").write_text(f"{start}\nfrom nsbox.linux import process\n{code}\n")
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.object(helper, "PACKAGE", str(copy)))
+            stack.enter_context(mock.patch.object(client, "_supervisors", {}))
+            stack.callback(client.stop_all)
+            yield stack.enter_context(planned(*changes)(folder))
+
+    return weaken
+
+
+def without_isolation(plan):
+    plan.update(namespaces=[], root=[], masks=[], show_cgroup=False)
+    without_filters(plan)
+
+
+def without_own_network(plan):
+    plan["namespaces"] = [name for name in plan["namespaces"] if name != "network"]
+    plan["network"] = None
+
+
+def without_flags(flags, kind="bind", only=b"/"):
+    def change(plan):
+        at = {"bind": 3, "tmpfs": 2}[kind]
+        plan["root"] = [
+            (*op[:at], op[at] & ~flags, *op[at + 1 :])
+            if op[0] == kind and op[1].startswith(only)
+            else op
+            for op in plan["root"]
+        ]
+
+    return change
+
+
+def without_ops(kind):
+    def change(plan):
+        for part in "root", "masks":
+            plan[part] = [op for op in plan[part] if op[0] != kind]
+
+    return change
+
+
+def showing(source, dest=None, flags=RDONLY | NOSUID | NODEV, opener="init"):
+    def change(plan):
+        path = os.fsencode(dest or source)
+        plan["root"] = [op for op in plan["root"] if op[1] != path]
+        plan["root"].append(("bind", path, os.fsencode(source), flags, opener))
+
+    return change
+
+
+def sharing_the_lab(dest=None):
+    return lambda folder: planned(showing(folder, dest, NOSUID | NODEV, "map"))(folder)
+
+
+def with_live_workspace(plan):
+    plan["root"] = [(*op[:4], "map") if op[4:] == ("stage",) else op for op in plan["root"]]
+
+
+def with_large_tmpfs(above):
+    def change(plan):
+        plan["root"] = [
+            (*op[:3], {**op[3], b"size": b"%d" % (200 * MIB)})
+            if op[0] == "tmpfs" and (int(op[3][b"size"]) > MIB) == above
+            else op
+            for op in plan["root"]
+        ]
+
+    return change
+
+
+def in_part(part, **values):
+    def change(plan):
+        if plan[part]:
+            plan[part] = {**plan[part], **values}
+
+    return change
+
+
+def leaking_variables(plan):
+    plan["command"]["env"] = [*plan["command"]["env"], *map(b"=".join, os.environb.items())]
+
+
+def _unlabelled(folder):
+    return mock.patch.object(label, "choose", return_value=None)
+
+
+def _security(weaken, settings=None, **ids):
+    named = {f"security.{name.replace('__', '.')}": why for name, why in ids.items()}
+    return Case(weaken, named, settings or {})
+
+
+_NOTHING = "lambda *_: None"
+_BY_KERNEL = "the answer to .* is .*, not|maybe only by the kernel"
+CASES = {
+    "no isolation": _security(
+        planned(without_isolation),
+        **{f"namespace__{name}": "both are in" for name in ("user", "pid", "mount", "uts")},
+        user="more than one id",
+        host_processes="also visible",
+        host_files__read="read as",
+        host_files__write="the canary",
+    ),
+    "no IPC namespace": _security(
+        sabotaged("process.NAMESPACES['ipc'] = 0"),
+        namespace__ipc="both are in",
+        state__shared_memory="is 'success'",
+    ),
+    "no cgroup namespace": _security(
+        sabotaged("process.NAMESPACES['cgroup'] = 0"), namespace__cgroup="both are in"
+    ),
+    "no network namespace": Case(
+        planned(without_own_network),
+        {
+            "security.namespace.network": "both are in",
+            "network.host_ports": "is 'connected'",
+            "network.abstract_sockets": "connected",
+        },
+    ),
+    "a full bounding set": _security(
+        sabotaged(f"process.empty_bounding_set = {_NOTHING}"), capabilities="CapBnd"
+    ),
+    "no no_new_privs": _security(
+        sabotaged(f"process.set_no_new_privs = {_NOTHING}", without_filters), no_new_privs="is '0'"
+    ),
+    "an open init": _security(
+        sabotaged(
+            "keep = process.keep_capabilities\n"
+            "process.keep_capabilities = lambda mask: (keep(0), process.set_dumpable())"
+        ),
+        init="not refused: environ, mem",
+    ),
+    "a leaked descriptor": _security(
+        sabotaged(
+            "import os; close = process.close_on_exec\n"
+            "process.close_on_exec = lambda first: (close(first), os.dup2(0, 99))"
+        ),
+        descriptors="99",
+    ),
+    "leaked variables": _security(planned(leaking_variables), environment="is inside"),
+    "a writable /usr": _security(
+        planned(without_flags(RDONLY, only=b"/usr")),
+        read_only_system="writable: /usr",
+        writable_mounts="writable: /usr$",
+    ),
+    "a writable /proc/sys": _security(
+        planned(without_ops("freeze")), kernel_settings="writable: /proc/sys$"
+    ),
+    "no nosuid": _security(
+        planned(without_flags(NOSUID, only=b"/usr")),
+        mount_flags="not nosuid: /usr$",
+        setuid_programs="honours the bit: /usr/",
+    ),
+    "no nodev": _security(planned(without_flags(NODEV, "tmpfs")), mount_flags="not nodev"),
+    "another device": _security(
+        planned(showing("/dev/null", "/dev/sda", RDONLY | NOSUID)), devices="/dev/sda"
+    ),
+    "no masks": _security(
+        planned(without_ops("mask")),
+        proc_masks="/proc/cmdline",
+        hidden="was read",
+        state_folder="visible: .*canary",
+    ),
+    "a host folder in sight": _security(
+        sharing_the_lab(), host_files__read="read as", host_files__write="the canary"
+    ),
+    "the host's logs in sight": _security(
+        planned(showing("/var/log")), host_files__private="open: /var/log$"
+    ),
+    "a writable bind": _security(planned(without_flags(RDONLY)), read_only_bind="the canary"),
+    "a shared /run": _security(sharing_the_lab("/run"), state__files="next run: /run/[^,]*$"),
+    "no noexec": _security(
+        planned(without_flags(NOEXEC, "tmpfs")), {"noexec": True}, noexec="is 'ENOEXEC'"
+    ),
+    "no Landlock": _security(
+        planned(in_part("command", executables=None)),
+        {"executables": ["/bin/sh"]},
+        executables="is 'ENOEXEC'",
+    ),
+    "no filter": _security(
+        planned(without_filters),
+        {"allow_fork": False, "allow_exec": False, "deny_syscalls": ["getcpu"]},
+        seccomp="it has none",
+        **{f"syscall__{name}": _BY_KERNEL for name in syscalls.BY_ARGUMENT},
+        **{f"syscall__{name}": _BY_KERNEL for name in ("unlisted", "unknown", "denied")},
+        **{f"syscall__{abi}": "not killed: exit status 0" for abi in ("i386", "x32")},
+        no_fork="is 'EINVAL'",
+        no_exec="is 'EFAULT'",
+    ),
+    "no AppArmor profile": _security(_unlabelled, {"apparmor": "box"}, apparmor="its profile is"),
+    "no SELinux label": _security(_unlabelled, {"selinux": "u:r:box_t:s0"}, selinux="its label is"),
+    "no response": _security(
+        planned(in_part("response", rules=[])), escape__ends_run="did not end it: exit status 0"
+    ),
+    "no stage": _security(
+        planned(with_live_workspace), escape__rolls_back="planted", git_hooks="the hook is there"
+    ),
+    "no audit log": _security(
+        lambda folder: mock.patch.object(blueprint, "audit_log", return_value=None),
+        audit="not recorded",
+    ),
+    "large tmpfs mounts": Case(planned(with_large_tmpfs(True)), {"resources.tmpfs": "holds"}),
+    "a tmpfs that overflows": Case(
+        planned(with_large_tmpfs(False)), {"resources.tmpfs": "were written"}
+    ),
+    "a gateway that allows all": Case(
+        planned(
+            in_part(
+                "network",
+                mode="bridge",
+                deny_hosts=(),
+                allow_private=("127.0.0.0/8",),
+                max_connections=None,
+                max_dns_queries=None,
+            )
+        ),
+        {
+            "network.dns_unlisted": "it resolved",
+            "network.max_dns_queries": "they got",
+            **{
+                f"network.{name}": "the server was reached"
+                for name in (
+                    *("unlisted_host", "unlisted_port", "denied_host", "private_address"),
+                    *("host_header", "tls_server_name", "max_connections"),
+                )
+            },
+        },
+    ),
+    "a gateway that allows nothing": Case(
+        planned(in_part("network", allow_hosts=[])),
+        {
+            "network.dns": "gaierror",
+            "network.http.proxy": "403",
+            "network.https.direct": "gaierror",
+        },
+    ),
+}
+
+# These need cgroups.
+LIMITED = {"cpu_time": 20, "max_file_size": "16m", "max_inodes": 1000, "pad_time": 0.3}
+LIMITED["cpuset"] = str(min(os.sched_getaffinity(0)))
+ON_V2 = {"memory_reservation": "16m", "io_bandwidth": "100m", "iops": 1000}
+_OVERRUNS = {
+    "timeout": "not stopped as timeout",
+    "cpu_time": "not stopped as cpu_limit",
+    "cpus": "it used|was not slowed",
+    "memory": "not stopped as memory_limit",
+    "pids": "came to is 24",
+    "open_files": "came to is 128",
+    "max_output": "8192, 8192",
+    "pad_time": "it reports",
+    "max_file_size": "1048576, None",
+    "max_total_size": "not stopped as disk_limit",
+    "max_inodes": "not stopped as disk_limit",
+}
+
+
+def _lifted(name):
+    """The policy's value is lost, or the small one that the check tries."""
+    own = layers.resolve(LIMITED).policy
+    own = getattr(own.resources, name, None) or getattr(own.filesystem, name, None)
+
+    def change(plan):
+        if plan["limits"][name] != own:
+            _lift(name)(plan)
+
+    return change
+
+
+def _lift(name):
+    return in_part("limits", **{name: None, f"{name}_hard": None})
+
+
+def _resource(weaken, name, why, **settings):
+    given = {key: value for key, value in (LIMITED | ON_V2).items() if key == name}
+    return Case(weaken, {f"resources.{name}": why}, given | settings)
+
+
+_V1_AND_V2 = "from nsbox.cgroups import member, v1, v2\n"
+LIMIT_CASES = {
+    **{f"no small {n}": _resource(planned(_lifted(n)), n, why) for n, why in _OVERRUNS.items()},
+    **{
+        f"no {name}": _resource(planned(_lift(name)), name, f"the {name} in force is")
+        for name in (*_OVERRUNS, "cpuset", *ON_V2)
+    },
+    "limits that are only reported": Case(
+        sabotaged(
+            f"{_V1_AND_V2}for kind in v1.V1, v2.V2:\n"
+            "    kind.limit_memory = kind.limit_cpus = kind.limit_pids = lambda *_: True"
+        ),
+        {"resources.memory": "the kernel has", "resources.cpus": "quota", "resources.pids": "max"},
+    ),
+    "swap": Case(
+        sabotaged(f"{_V1_AND_V2}member.Member._write_if_present = lambda *_: True"),
+        {"resources.swap": "the kernel has|memory.swap.max"},
+    ),
+}
