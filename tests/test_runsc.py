@@ -109,7 +109,7 @@ def test_the_command_cannot_reach_its_init_or_the_lobby():
         for way in /proc/1/root /proc/1/cwd /.. /proc/self/root/..; do
             test -e $way/guest.py && echo $way
         done
-        test -e /dev/runsc && echo bundle
+        for path in /dev/runsc /dev/fuse /dev/net/tun; do test -e $path && echo $path; done
         for top in / /usr /dev /dev/net; do chmod 777 $top; touch $top/new && echo $top; done
         echo >/dev/null || echo no null
         grep ^Cap /proc/self/status | cut -f2 | uniq; echo /proc/self/fd/*"""
@@ -165,7 +165,7 @@ def test_nothing_outlives_a_killed_caller(user, tmp_path, monkeypatch):
         everything, cgroups = psutil.Process(process.pid).children(True), cgroups_of(sentry.pid)
         assert sentry.uids().real != 0
         with open("/proc/self/mountinfo") as mounts:
-            assert "runsc-" not in mounts.read().replace(str(tmp_path.parent), "")
+            assert " runsc-root " not in mounts.read()
     eventually(lambda: all(map(gone, everything)), "every process to end")
     assert not any(map(os.path.exists, cgroups))
     assert list(tmp_path.iterdir()) == []
@@ -189,8 +189,9 @@ def test_a_runsc_that_fails_or_is_missing(tmp_path, monkeypatch):
     assert (check.ok, check.remedy) == (False, "on Debian or Ubuntu: sudo apt install runsc")
     broken.write_text("#!/bin/sh\necho out; printf 'no \\033platform\\n' >&2; exit 0\n")
     broken.chmod(0o755)
-    with pytest.raises(nsbox.SetupError, match=r"cannot run gVisor: out; no \\x1bplatform"):
-        sh("true")
+    for network in "none", "proxy":  # with a gateway, it fails before the order comes
+        with pytest.raises(nsbox.SetupError, match=r"cannot run gVisor: out; no \\x1bplatform"):
+            sh("true", network=network)
     with pytest.raises(nsbox.PolicyError, match="cannot trust"):
         sh("true", workspace=tmp_path)
 

@@ -96,7 +96,8 @@ def _mounts(plan: Plan) -> Iterator[dict[str, Any]]:
     """The host applies each mount's flags to the gofer. Naming them makes gVisor apply them too."""
     yield _served(INSIDE, VIEW, RDONLY)
     yield {"destination": f"{INSIDE}/proc", "type": "proc", "source": "proc"}
-    yield {"destination": f"{INSIDE}/dev", "type": "devtmpfs", "source": "dev"}
+    for name in "devtmpfs", "dev":  # a release knows one of the two, and skips the other
+        yield {"destination": f"{INSIDE}/dev", "type": name, "source": "dev"}
     yield {"destination": f"{INSIDE}/dev/pts", "type": "devpts", "source": "devpts"}
     masks = [os.fsdecode(op[1]) for op in plan["masks"]]
     named = ["/dev"]

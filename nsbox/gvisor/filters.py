@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from nsbox.linux.calls import MACHINE
 from nsbox.seccomp import cache
 from nsbox.seccomp.compiler import Chain
-from nsbox.seccomp.rules import Filter, errno_of
+from nsbox.seccomp.rules import Filter, Rule, errno_of
 
 # With these the warden and runsc build their namespaces, and the sentry traces the command.
 _NEEDED = {
@@ -38,8 +38,13 @@ def for_command(chain: Chain) -> bytes:
 def for_runsc(chain: Chain) -> tuple[bytes, bytes]:
     """The program, and the refusals for the supervisor."""
     guard = _silent(chain[0])
-    rules = (replace(r, names=tuple(n for n in r.names if n not in _NEEDED)) for r in guard.rules)
-    return cache.compiled((replace(guard, rules=tuple(rules)),))
+    return cache.compiled((replace(guard, rules=tuple(map(_for_runsc, guard.rules))),))
+
+
+def _for_runsc(rule: Rule) -> Rule:
+    if rule.names == ("seccomp",):  # it does without a listener only if the kernel seems to lack it
+        return replace(rule, action="EINVAL")
+    return replace(rule, names=tuple(name for name in rule.names if name not in _NEEDED))
 
 
 def for_mending() -> bytes:

@@ -94,6 +94,8 @@ def _give_away(folder: str) -> None:
     for entry in os.scandir(folder):
         if entry.is_dir(follow_symlinks=False) and os.lstat(entry).st_dev == device:
             _give_away(entry.path)
+        elif entry.name in ("fuse", "tun") and os.lstat(entry).st_dev == device:
+            os.unlink(entry)  # a native sandbox has neither
     os.chmod(folder, 0o755)
     os.chown(folder, 1, -1)
 

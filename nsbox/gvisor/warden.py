@@ -43,9 +43,11 @@ def main(job: Job, berth: Berth, line: int, mailbox: int) -> NoReturn:
         signals = _catch_signals()
         if job["lasting"]:  # there this is a spare, which most likely gets no order
             _await_order(line)
-        gvisor = _Gvisor(job["command"]["runtime"], berth["stdio"])
-        if not job["lasting"]:
-            _await_order(line)
+        try:
+            gvisor = _Gvisor(job["command"]["runtime"], berth["stdio"])
+        finally:  # nobody would hear of a failure before there is an order
+            if not job["lasting"]:
+                _await_order(line)
         os.write(line, b"!")  # on which the command's clock starts
         gvisor.order(job, mailbox)
         _end_as(gvisor.attend(signals))
@@ -104,8 +106,8 @@ class _Gvisor:
             self._guest = _socket.socket(fileno=theirs._accept()[0])  # type: ignore[attr-defined]
         theirs.close()
         self._wait(self._guest.fileno(), deadline)
-        if self._hear() != ["ready"]:
-            raise self._failure()
+        if (said := self._hear()) != ["ready"]:
+            raise self._failure(said)
 
     def order(self, job: Job, mailbox: int) -> None:
         cwd, program, argv, env = struct.unpack("4Q", ctypes.string_at(mailbox, 32))
@@ -147,10 +149,8 @@ class _Gvisor:
                         os.kill(os.getpid(), signal.SIGSTOP)
                     case ["failed", "exec" | "enter the working directory" as name, code, _]:
                         raise StepError(name, "", int(code), os.strerror(int(code)))
-                    case ["failed", name, _, cause]:
-                        raise OSError(0, f"cannot {name} in gVisor: {cause}")
-                    case _:
-                        raise self._failure()
+                    case said:
+                        raise self._failure(said)
             elif self._runsc in ready:
                 raise self._failure()
             else:
@@ -177,7 +177,9 @@ class _Gvisor:
         except ConnectionResetError:  # said once, if it left a signal unread
             return self._hear()
 
-    def _failure(self) -> OSError:
+    def _failure(self, said: list[str] | None = None) -> OSError:
+        if said and len(said) == 4:
+            return OSError(0, f"its init could not {said[1]}: {said[3]}")
         select.select([self._runsc], [], [], 1.0)  # for it to say why
         with open(f"{self._state}/log", "rb") as log:
             lines = log.read().decode(errors="replace").strip().splitlines()
