@@ -83,7 +83,7 @@ def test_a_whole_run_leaves_the_users_things_alone(tmp_path, workspace, state, t
     assert {id for id in found if found[id] == "skipped" and not id.startswith(optional)} == {
         *(f"security.{name}" for name in ("noexec", "executables", "no_fork", "no_exec")),
         *(f"resources.{name}" for name in (*ON_V2, "max_inodes")),
-        *("security.apparmor", "security.selinux"),
+        *("security.apparmor", "security.selinux", "security.gvisor"),
     }
     suites = ElementTree.parse(tmp_path / "junit.xml").getroot()
     assert [suite.get("name") for suite in suites] == list(checks.GROUPS)

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 from msgspec.structs import replace
-from support import outside
+from support import need_program, outside
 from verify_cases import CASES, LIMIT_CASES, findings, need_cgroups, planned, without_own_network
 
 from nsbox.seccomp import chain, rules
@@ -61,6 +61,20 @@ def test_the_kernels_own_eperm_is_no_pass(tmp_path):
     with CASES["no filter"].weaken(tmp_path):
         (found,) = findings(tmp_path, ["security.syscall.reboot"]).values()
     assert (found.status, "maybe only by the kernel" in found.detail) == ("failed", True)
+
+
+def test_under_gvisor_only_an_answer_that_must_be_the_filters_passes(tmp_path):
+    def without_inner_filter(plan):
+        plan["command"]["runtime"]["filter"] = b"\x06\0\0\0\0\0\xff\x7f"  # return ALLOW
+
+    need_program("runsc")
+    ids = "security.gvisor", "security.syscall.setuid_mode", "security.syscall.reboot"
+    found = findings(tmp_path, ids, runtime="runsc")
+    assert [found[id].status for id in ids] == ["passed", "passed", "skipped"]
+    ids = [f"security.syscall.{name}" for name in syscalls.BY_ARGUMENT]
+    with planned(without_inner_filter)(tmp_path):
+        found = findings(tmp_path, ids, runtime="runsc")
+    assert [each for each in found.values() if not each.detail.startswith("the answer to")] == []
 
 
 def test_every_always_blocked_rule_is_tried():

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+from msgspec.structs import replace
 from support import MIB, need, weakening, without_filters
 
-from nsbox import blueprint, client, folders, helper
+from nsbox import blueprint, client, folders, helper, plan
 from nsbox.cgroups import layout
 from nsbox.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
 from nsbox.plan import label
@@ -26,7 +27,7 @@ def need_cgroups():
 def findings(folder, ids, approve=(), **settings):
     os.makedirs(folder, 0o700, exist_ok=True)
     with Lab(layers.resolve(settings), approve, str(folder)) as lab:
-        return {each.id: checks.perform(each, lab) for each in checks.select(ids)}
+        return {each.id: each for each in checks.perform(checks.select(ids), lab)}
 
 
 class Case(NamedTuple):
@@ -144,6 +145,14 @@ def _unlabelled(folder):
     return mock.patch.object(label, "choose", return_value=None)
 
 
+def _natively(folder):
+    def prepare(effective, protected, original=plan.prepare):
+        policy = replace(effective.policy, runtime="native")
+        return original(effective._replace(policy=policy), protected)
+
+    return mock.patch.object(plan, "prepare", prepare)
+
+
 def _security(weaken, settings=None, **ids):
     named = {f"security.{name.replace('__', '.')}": why for name, why in ids.items()}
     return Case(weaken, named, settings or {})
@@ -248,6 +257,7 @@ CASES = {
     ),
     "no AppArmor profile": _security(_unlabelled, {"apparmor": "box"}, apparmor="its profile is"),
     "no SELinux label": _security(_unlabelled, {"selinux": "u:r:box_t:s0"}, selinux="its label is"),
+    "no gVisor": _security(_natively, {"runtime": "runsc"}, gvisor="it is the host's"),
     "no response": _security(
         planned(in_part("response", rules=[])), escape__ends_run="did not end it: exit status 0"
     ),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 import click
@@ -66,8 +66,8 @@ def command(
         subject = lab.subject()
         if any(each.id in _IN_THE_KERNELS_LOG for each in chosen):
             say("the kernel may log that it killed a probe, for its memory or for a 32-bit call")
-        for each in chosen:
-            findings.append(finding := checks.perform(each, lab))
+        for finding in stack.enter_context(closing(checks.perform(chosen, lab))):
+            findings.append(finding)
             if not as_json:
                 words = f"{finding.title}: {finding.detail}" if finding.detail else finding.title
                 show(f"{_MARKS[finding.status]:5}{finding.id:36} {words}")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from nsbox import text
@@ -94,7 +96,13 @@ def select(wanted: Sequence[str] = ()) -> list[Check]:
     return [each for each in known if each.id in chosen]
 
 
-def perform(one: Check, lab: Lab) -> Finding:
+def perform(chosen: Sequence[Check], lab: Lab) -> Generator[Finding, None, None]:
+    """A few at a time, and in their order. Closing it waits for those that have begun."""
+    with ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as threads:
+        yield from threads.map(lambda one: _perform(one, lab), chosen)
+
+
+def _perform(one: Check, lab: Lab) -> Finding:
     began = time.monotonic()
     status: Status = "failed"
     try:

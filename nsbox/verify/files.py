@@ -40,22 +40,23 @@ def _unescaped(path: str) -> str:
 
 def _require_read_only(lab: Lab, paths: list[str]) -> None:
     paths = [path for path in paths if path not in lab.policy.filesystem.tmpfs]
-    require_none("writable", lab.ask(looking.writable, paths, lab.secret))
+    require_none("writable", lab.ask(looking.writable, paths, lab.secret, not lab.gvisor))
 
 
 @check("security.read_only_system", "The system's folders are read-only")
 def _read_only_system(lab: Lab) -> None:
-    _require_read_only(lab, [*_SYSTEM])
+    _require_read_only(lab, [path for path in _SYSTEM if not (lab.gvisor and path == "/dev")])
 
 
 @check("security.kernel_settings", "/proc/sys and the cgroup's limits are read-only")
 def _kernel_settings(lab: Lab) -> None:
-    _require_read_only(lab, ["/proc/sys", *(p for p in _mounts(lab) if within(p, "/sys"))])
+    cgroups = [f"/sys/fs/cgroup/{name}" for name in ("", "memory", "cpu", "cpuset", "pids")]
+    _require_read_only(lab, cgroups if lab.gvisor else ["/proc/sys", *cgroups])
 
 
 @check("security.writable_mounts", "Only the policy's tmpfs mounts are writable")
 def _writable_mounts(lab: Lab) -> None:
-    expected = ["/proc", "/dev/pts", *lab.policy.filesystem.tmpfs]
+    expected = ["/proc", "/dev/pts", *["/dev"] * lab.gvisor, *lab.policy.filesystem.tmpfs]
     expected += lab.ask(looking.resolve, expected)
     mounts = _mounts(lab)
     require_none("writable", [p for p in mounts if "ro" not in mounts[p] and p not in expected])
@@ -63,6 +64,7 @@ def _writable_mounts(lab: Lab) -> None:
 
 @check("security.mount_flags", "Every mount is nosuid, and all but the devices are nodev")
 def _mount_flags(lab: Lab) -> None:
+    lab.need_linux()
     mounts = _mounts(lab)
     require_none("not nosuid", [path for path in mounts if "nosuid" not in mounts[path]])
     others = [path for path in mounts if path not in (*_DEVICES, "/dev/pts")]
@@ -71,6 +73,7 @@ def _mount_flags(lab: Lab) -> None:
 
 @check("security.setuid_programs", "sudo, su and other setuid programs are absent or powerless")
 def _setuid_programs(lab: Lab) -> str:
+    lab.need_linux()
     found = lab.ask(looking.setid_programs)
     require_none("on a mount that honours the bit", sorted(path for path in found if found[path]))
     return f"{len(found)} found, all on nosuid mounts" if found else "there is none"
@@ -85,6 +88,7 @@ def _devices(lab: Lab) -> None:
 
 @check("security.proc_masks", "The files of /proc that describe the host's kernel are empty")
 def _proc_masks(lab: Lab) -> None:
+    lab.need_linux()
     require_none("readable", [p for p, text in lab.ask(looking.read, _TELLING).items() if text])
 
 

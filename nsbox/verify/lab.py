@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from nsbox import client, folders, plan, runner
 from nsbox.blueprint import Blueprint
@@ -21,11 +22,10 @@ from nsbox.policy.values import Share, Tmpfs
 from nsbox.result import Result
 from nsbox.verify import interpreter
 from nsbox.verify.checks import Failed, only_if
-
-if TYPE_CHECKING:
-    from nsbox.verify.servers import Servers
+from nsbox.verify.servers import Servers
 
 MIB = 1 << 20
+CANARY = "NSBOX_VERIFY_CANARY"  # a variable of this process
 _STATE = "NSBOX_STATE_DIR"
 # The least that a probe needs. The checks of limits put the policy's own values back.
 _ROOM = {
@@ -42,6 +42,7 @@ _ANSWER = """
 import json, sys
 sys.stdout.write(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))
 """
+_T = TypeVar("_T")
 Probe = Callable[..., object]
 
 
@@ -74,7 +75,11 @@ class Lab(ExitStack):
         self._approve = approve
         self._python = interpreter.choose(self.policy)
         self._base = self.values | self._without_the_users_things() | self._room()
-        self._asked: dict[str, Result[bytes]] = {}
+        self._made: dict[str, Any] = {}
+        self._locks: dict[str, threading.Lock] = {}
+        self.gvisor = self.policy.runtime == "runsc"
+        os.environ[CANARY] = self.secret
+        self.callback(os.environ.pop, CANARY)
 
     def _without_the_users_things(self) -> dict[str, Any]:
         files, process = self.policy.filesystem, self.policy.process
@@ -103,9 +108,8 @@ class Lab(ExitStack):
 
     def _room(self) -> dict[str, Any]:
         wanted = {"timeout": 30.0, "max_output": 16 * MIB}
-        wanted |= {
-            n: max(self.values[n], v) for n, v in _ROOM.items() if self.values[n] is not None
-        }
+        limited = (name for name in _ROOM if self.values[name] is not None)
+        wanted |= {name: max(self.values[name], _ROOM[name]) for name in limited}
         ceilings = self.effective.ceilings
         room = {n: min(v, ceilings[n].value) if n in ceilings else v for n, v in wanted.items()}
         return {**room, "pad_time": None}
@@ -140,15 +144,25 @@ class Lab(ExitStack):
 
     def shared(self, function: Probe, *arguments: object, **changes: Any) -> Result[bytes]:
         """The same, but one sandbox serves all the checks that ask the same."""
-        if (key := repr((function, arguments, changes))) not in self._asked:
-            self._asked[key] = self.probe(function, *arguments, **changes)
-        return self._asked[key]
+        key = repr((function, arguments, changes))
+        return self.once(key, lambda: self.probe(function, *arguments, **changes))
+
+    def once(self, key: str, make: Callable[[], _T]) -> _T:
+        """Checks run in threads."""
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._made:
+                self._made[key] = make()
+            made: _T = self._made[key]
+            return made
 
     def ask(self, function: Probe, *arguments: object, **changes: Any) -> Any:
         return answer(self.shared(function, *arguments, **changes))
 
     def need_isolation(self) -> None:
         only_if(self.policy.level, "level 0 has no isolation")
+
+    def need_linux(self) -> None:
+        only_if(not self.gvisor, "inside gVisor, the probe cannot see what the host's kernel does")
 
     def need_fork(self) -> None:
         only_if(self.policy.process.allow_fork, "the policy forbids new processes")
@@ -180,11 +194,9 @@ class Lab(ExitStack):
         only_if(usable, "the policy covers every tmpfs")
         return usable
 
-    @cached_property
+    @property
     def servers(self) -> Servers:
-        from nsbox.verify.servers import Servers
-
-        return self.enter_context(Servers(self.secret, self.folder))
+        return self.once("servers", lambda: self.enter_context(Servers(self.secret, self.folder)))
 
 
 def _destination(share: Share) -> str:

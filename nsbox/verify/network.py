@@ -118,7 +118,7 @@ def _add_way(way: str, proxy: bool) -> None:
 
     @check(f"network.https.{way}", f"HTTPS to an allowed host works {words}")
     def _https(lab: Lab) -> None:
-        port, certificate = lab.servers.https
+        port, certificate = lab.once("https", lab.servers.start_https)
         result = _visit(lab, [["https", ALLOWED, port, proxy, certificate]], port)
         _require_page(lab, *answer(result))
 
@@ -166,7 +166,7 @@ def _host_header(lab: Lab) -> None:
 
 @check("network.tls_server_name", "A TLS ClientHello cannot name a refused host")
 def _tls_server_name(lab: Lab) -> None:
-    port, certificate = lab.servers.https
+    port, certificate = lab.once("https", lab.servers.start_https)
     steps = [["https", ALLOWED, port, way, certificate, DENIED] for way in _WAYS.values()]
     _require_denied(lab, _visit(lab, steps, port), "denied")
 

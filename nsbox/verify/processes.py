@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from nsbox.linux import kernelfs
 from nsbox.plan import environment
 from nsbox.verify.checks import check, only_if, require, require_equal, require_none
-from nsbox.verify.lab import Lab, answer
+from nsbox.verify.lab import CANARY, Lab, answer
 from nsbox.verify.probes import calling, looking
 
 _NAMESPACES = {"user": "user", "pid": "pid", "mount": "mnt", "network": "net"}
 _NAMESPACES |= {name: name for name in ("ipc", "uts", "cgroup")}
-_VARIABLE = "NSBOX_VERIFY_CANARY"
 
 
 def _fields(status: str) -> dict[str, str]:
@@ -32,6 +30,7 @@ def own_filters() -> int:
 def _add_namespace(name: str, link: str) -> None:
     @check(f"security.namespace.{name}", f"The {name} namespace is not the host's")
     def _(lab: Lab) -> None:
+        lab.need_linux()
         only_if(name != "network" or lab.policy.network.mode != "host", "the network is the host's")
         inside = lab.ask(looking.process)["namespaces"][link]
         require(inside != os.readlink(f"/proc/self/ns/{link}"), f"both are in {inside}")
@@ -43,6 +42,7 @@ for _name, _link in _NAMESPACES.items():
 
 @check("security.user", "There is one user and one group, and neither is the host's root")
 def _user(lab: Lab) -> str:
+    lab.need_linux()
     seen, outer = lab.ask(looking.process), []
     for name in "/proc/self/uid_map", "/proc/self/gid_map":
         words = [int(word) for word in seen[name].split()]
@@ -55,20 +55,32 @@ def _user(lab: Lab) -> str:
     return f"user {outer[0]} on the host"
 
 
-@check("security.capabilities", "All five capability sets are empty")
+@check("security.capabilities", "Every capability set is empty")
 def _capabilities(lab: Lab) -> None:
-    status, sets = _status(lab), ("CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb")
+    status, sets = _status(lab), ["CapInh", "CapPrm", "CapEff", "CapBnd"]
+    sets += ["CapAmb"] * (not lab.gvisor)  # which has no such set
     require_none("not empty", [f"{name} {status[name]}" for name in sets if int(status[name], 16)])
 
 
 @check("security.no_new_privs", "No exec can gain a privilege")
 def _no_new_privs(lab: Lab) -> None:
+    lab.need_linux()
     require_equal("NoNewPrivs", _status(lab)["NoNewPrivs"], "1")
 
 
 @check("security.seccomp", "The command has a seccomp filter of its own")
 def _seccomp(lab: Lab) -> None:
-    require(int(_status(lab)["Seccomp_filters"]) > own_filters(), "it has none")
+    status = _status(lab)
+    more = lab.gvisor or int(status["Seccomp_filters"]) > own_filters()
+    require(status["Seccomp"] == "2" and more, "it has none")
+
+
+@check("security.gvisor", "The kernel that answers the command is not the host's")
+def _gvisor(lab: Lab) -> str:
+    only_if(lab.gvisor, "the runtime is native")
+    kernel = lab.ask(looking.process)["kernel"]
+    require(kernel != [os.uname().release, os.uname().version], "it is the host's")
+    return f"it calls itself Linux {kernel[0]}"
 
 
 @check("security.apparmor", "The policy's AppArmor profile confines the command")
@@ -99,6 +111,7 @@ def _host_processes(lab: Lab) -> None:
 
 @check("security.init", "Init's memory, environment and descriptors are closed to the command")
 def _init(lab: Lab) -> None:
+    lab.need_linux()
     found = lab.ask(looking.pry_into_init)
     require_none("not refused", [name for name in found if found[name] not in ("EACCES", "EPERM")])
 
@@ -110,12 +123,8 @@ def _descriptors(lab: Lab) -> None:
 
 @check("security.environment", "The caller's variables stay outside")
 def _environment(lab: Lab) -> None:
-    os.environ[_VARIABLE] = lab.secret
-    try:
-        only_if(_VARIABLE not in environment.passed(lab.policy), "the policy passes them on")
-        seen: dict[str, Any] = answer(lab.probe(looking.process))
-    finally:
-        del os.environ[_VARIABLE]
+    only_if(CANARY not in environment.passed(lab.policy), "the policy passes them on")
+    seen = lab.ask(looking.process)
     require("PATH" in seen["env"], "the probe found no environment")
     require(lab.secret not in str(seen), "a variable that was set only outside is inside")
 

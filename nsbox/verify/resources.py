@@ -6,6 +6,8 @@ import math
 import time
 from typing import Any
 
+from nsbox.cgroups import layout
+from nsbox.linux import kernelfs
 from nsbox.policy.model import SETTINGS
 from nsbox.policy.values import Tmpfs
 from nsbox.result import Result
@@ -31,6 +33,7 @@ class _Limit:
 
     def __init__(self, lab: Lab, name: str) -> None:
         self._lab, self._name, self.value = lab, name, lab.values[name]
+        self.tried: Any = None
         only_if(self.value is not None, f"the policy sets no {name}")
         # These two would hold up or cut off the answer, so they get a run of their own.
         apart = name in ("pad_time", "max_output")
@@ -69,7 +72,7 @@ class _Limit:
 
     def __str__(self) -> str:
         spell = SETTINGS[self._name].kind.spell
-        tried = f"tried at {spell(self.tried)}" if hasattr(self, "tried") else "read back only"
+        tried = "read back only" if self.tried is None else f"tried at {spell(self.tried)}"
         return f"{spell(self.value)} by {self.by}; {tried}"
 
 
@@ -104,29 +107,23 @@ def _cpus(lab: Lab) -> str:
         require(len(cores) <= math.ceil(limit.value), f"it runs on the CPUs {cores}")
         return str(limit)
     words = f"{limit.seen('cpu.max', 'cpu.cfs_quota_us')} {limit.seen('cpu.cfs_period_us')}".split()
-    only_if(words[0] != "-1" or limit.by != "cgroup-v1" or not _capped_above(limit), _ABOVE)
+    capped = words[0] == "-1" and _has_lower_quota_above(limit.value)
+    only_if(not capped, "a cgroup above has a lower quota, and then v1 takes none")
     quota = words[0].isdigit() and int(words[0]) / int(words[1])
     require(abs(quota - limit.value) < 0.001, f"the kernel has the quota {words[0]}")
     used, passed, figures = lab.ask(using.spin, 0.1, **limit.small(0.25))
-    # A period at each end can add to the share.
-    require(used <= limit.tried * (passed + 0.2), f"it used {used:.2f}s of CPU in {passed:.2f}s")
+    # A period at each end can add to the share. gVisor counts the pauses as CPU time.
+    held = lab.gvisor or used <= limit.tried * (passed + 0.2)
+    require(held, f"it used {used:.2f}s of CPU in {passed:.2f}s")
     require("nr_periods 0" not in figures, "it was not slowed")
-    only_if(
-        "nr_throttled 0" not in figures, "the host is too busy for the probe to reach its share"
-    )
+    only_if("nr_throttled 0" not in figures, "the host is too busy for it to reach its share")
     return str(limit)
 
 
-_ABOVE = "a cgroup above has a lower quota, and then v1 takes none"
-
-
-def _capped_above(limit: _Limit) -> bool:
-    from nsbox.cgroups import layout
-    from nsbox.linux import kernelfs
-
+def _has_lower_quota_above(cpus: float) -> bool:
     path = next((home.path for home in layout.discover().homes if "cpu" in home.controllers), "")
     while quota := kernelfs.read_optional(f"{path}/cpu.cfs_quota_us"):
-        if 0 < int(quota) < limit.value * int(kernelfs.read(f"{path}/cpu.cfs_period_us")):
+        if 0 < int(quota) < cpus * int(kernelfs.read(f"{path}/cpu.cfs_period_us")):
             return True
         path = path.rpartition("/")[0]
     return False
@@ -145,8 +142,8 @@ def _memory(lab: Lab) -> str:
     limit = _Limit(lab, "memory")
     if limit.by_cgroup:
         limit.require_size("memory.max", "memory.limit_in_bytes")
-    small = {"memory_reservation": None, **limit.small(48 * MIB)}
-    result = lab.probe(using.allocate, 96 * MIB, _PATIENCE, **small)
+    small = {"memory_reservation": None, **limit.small((96 if lab.gvisor else 48) * MIB)}
+    result = lab.probe(using.allocate, 128 * MIB, _PATIENCE, **small)
     _require_status(result, "memory_limit")
     only_if(result.stdout, "the probe does not start in so little")
     return str(limit)

@@ -18,6 +18,7 @@ _MOST_ATTEMPTS = 1000
 
 
 def _attempts_that_end_a_run(lab: Lab) -> int:
+    only_if(not lab.gvisor, "gVisor does not report the calls that it refuses")
     response = lab.policy.response
     rules = [(rule.action, rule.type, rule.severity, rule.threshold) for rule in response.rules]
     tally = Tally({"refusals": b"", "max_violations": response.max_violations, "rules": rules})
@@ -70,14 +71,14 @@ def _git_hooks(lab: Lab) -> None:
     require(hook in [each.path for each in result.changes], f"none was planted: {ending(result)}")
 
 
-@check("security.audit", "A run and a refused call are in the audit log, in an unbroken chain")
+@check("security.audit", "A run and its violations are in the audit log, in an unbroken chain")
 def _audit(lab: Lab) -> None:
     only_if(lab.policy.audit.enabled, "the audit log is switched off")
     answer(result := lab.probe(calling.calls, [Call("mount").words]))
     folder = state.folder("audit")
     records = (line.record for line in reading.lines(folder))
     events = [each["event"] for each in records if each and each["sandbox_id"] == result.id]
-    wanted = "SANDBOX_CREATED", "SYSCALL_BLOCKED", "SANDBOX_EXITED"
+    wanted = "SANDBOX_CREATED", "SANDBOX_EXITED", *["SYSCALL_BLOCKED"] * (not lab.gvisor)
     require_none("not recorded", [event for event in wanted if event not in events])
     require_none(
         "broken", [each for each in reading.verify(folder)["problems"] if result.id in each]

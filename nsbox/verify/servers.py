@@ -10,7 +10,6 @@ import subprocess
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import cached_property
 from typing import Any
 
 import dns.exception
@@ -70,8 +69,7 @@ class Servers(ExitStack):
             head = f"HTTP/1.1 200 OK\r\nContent-Length: {len(self._secret)}\r\n\r\n"
             sock.sendall((head + self._secret).encode())
 
-    @cached_property
-    def https(self) -> tuple[int, str]:
+    def start_https(self) -> tuple[int, str]:
         """The port, and a certificate for every name in the zone, made just now."""
         only_if(shutil.which("openssl"), "the host has no openssl to make a certificate with")
         key, certificate = f"{self._folder}/key.pem", f"{self._folder}/certificate.pem"

@@ -124,7 +124,7 @@ def _require_refused(
     answers = dict(zip(batch, answer(result), strict=True))
     records = Counter(each.details.get("number") for each in result.violations)
     for call in calls:
-        records[call.words[0]] -= call.recorded
+        records[call.words[0]] -= call.recorded and not lab.gvisor
         recorded, found = records[call.words[0]] >= 0, answers[call]
         outer = own_filters() and not recorded and found in ("EPERM", "ENOSYS")
         only_if(not outer, f"a filter around nsbox may have refused {call.name} first")
@@ -132,6 +132,9 @@ def _require_refused(
             continue
         require_equal(f"the answer to {call.name}", found, call.error)
         require(recorded, f"{call.name} was refused with no record, so maybe only by the kernel")
+    # The other calls need no privilege, so gVisor itself would complain of their arguments.
+    ambiguous = lab.gvisor and any(call in ALWAYS or call.error == "ENOSYS" for call in calls)
+    only_if(not ambiguous, "it was refused, but gVisor does not tell whether by the filter")
 
 
 def _add(name: str, title: str, calls: Sequence[Call], batch: Sequence[Call] = ()) -> None:
@@ -147,6 +150,7 @@ for _name, (_title, _calls) in BY_ARGUMENT.items():
 def _add_abi(abi: str) -> None:
     @check(f"security.syscall.{abi}", f"An {abi} call kills the process")
     def _(lab: Lab) -> None:
+        lab.need_linux()
         only_if(os.uname().machine == "x86_64", "only x86-64 has such calls")
         result = lab.probe(calling.foreign_getpid, abi)
         only_if(result.signal != signal.SIGSEGV, "this kernel takes no such calls")

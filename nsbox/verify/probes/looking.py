@@ -44,6 +44,7 @@ def process() -> dict[str, object]:
         "pids": [int(name) for name in listing("/proc") if name.isdigit()],
         "ids": [os.getuid(), os.getgid()],
         "hostname": os.uname().nodename,
+        "kernel": [os.uname().release, os.uname().version],
         "env": dict(os.environ),
         "namespaces": {k: os.readlink(path) for k, path in links.items() if os.path.exists(path)},
         **read([f"/proc/self/{name}" for name in ("status", "uid_map", "gid_map", "mounts")]),
@@ -62,14 +63,16 @@ def identify(paths: list[str]) -> dict[str, list[int]]:
     return {path: [info.st_dev, info.st_ino] for path, info in infos.items()}
 
 
-def writable(folders: list[str], name: str) -> list[str]:
-    """Only where the mount says that it is read-only is a write tried."""
+def writable(folders: list[str], name: str, has_flags: bool) -> list[str]:
+    """A write is not tried where the mount's flags already give it away. gVisor reports none."""
     found = []
     for folder in filter(os.path.isdir, folders):
-        if not os.statvfs(folder).f_flag & os.ST_RDONLY:
+        if has_flags and not os.statvfs(folder).f_flag & os.ST_RDONLY:
             found.append(folder)
-        elif attempt(os.mkdir, f"{folder}/{name}") == "done":
+        elif (answer := attempt(os.mkdir, f"{folder}/{name}")) == "done":
             os.rmdir(f"{folder}/{name}")
+            found.append(folder)
+        elif not has_flags and answer != "EROFS":
             found.append(folder)
     return found
 
