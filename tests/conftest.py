@@ -8,12 +8,6 @@ from support import need, need_program
 import nsbox
 from nsbox import folders
 
-if not os.path.isdir("/.guest"):  # which runs no property test, and is slow to import
-    from hypothesis import settings
-
-    settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
-    settings.load_profile("seeded")
-
 # Here root's sandboxes differ most from an ordinary user's.
 FOR_EACH_USER = """
     checkpoints ending image_run isolation limits mounts programs seccomp starting workspace
@@ -23,16 +17,30 @@ FOR_EACH_USER = """
 
 def pytest_addoption(parser):
     parser.addoption("--second", action="store_true", help="another user runs the whole suite")
+    parser.addoption("--every", action="store_true", help="list the tests of every stage")
     parser.addoption("--guest", action="store_true", help="this is the throwaway QEMU guest")
 
 
 def pytest_configure(config):
+    if config.option.every and not config.option.collectonly:
+        raise pytest.UsageError("--every is only for --collect-only")
     if config.option.guest and not os.path.isdir("/.guest"):
         raise pytest.UsageError("--guest is only for a machine that tools/run-guest started")
 
 
+def pytest_pycollect_makemodule(module_path):
+    if "hypothesis" in module_path.read_text():  # which takes the guest seconds to import
+        from hypothesis import HealthCheck, settings
+
+        untimed = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
+        settings.register_profile("seeded", derandomize=True, database=None, **untimed)
+        settings.load_profile("seeded")
+
+
 def pytest_collection_modifyitems(config, items):
     """Leave out the tests that belong to another stage of tools/test."""
+    if config.option.every:
+        return
     applies = {"guest": config.option.guest, "root": os.geteuid() == 0}
     applies["rootless"] = not applies["root"]
     other = [i for i in items if any(not applies.get(m.name, True) for m in i.iter_markers())]

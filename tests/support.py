@@ -120,10 +120,13 @@ def without_filters(plan):
 
 def eventually(condition, what="the condition"):
     deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
+    while True:
+        before = time.thread_time()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
-    return value
+        # Looking must leave most of a slow machine to what is being waited for.
+        time.sleep(0.02 + 4 * (time.thread_time() - before))
 
 
 class Sleeper:

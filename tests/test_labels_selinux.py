@@ -11,6 +11,7 @@ import nsbox
 pytestmark = [
     pytest.mark.guest,
     pytest.mark.root,
+    pytest.mark.selinux,
     pytest.mark.skipif(not os.path.isdir("/sys/fs/selinux"), reason="the kernel has AppArmor"),
 ]
 # What it does not name is allowed. box_t cannot make a link, and stuck_t cannot be entered.

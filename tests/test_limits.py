@@ -199,6 +199,7 @@ def test_the_command_sees_its_own_cgroup_read_only():
     assert output("find /sys/fs/cgroup -mindepth 2 -type d") == ""
 
 
+@pytest.mark.two_cpus
 def test_thread_counts_follow_the_cpu_limit():
     code = "nproc; getconf _NPROCESSORS_ONLN; echo $OPENBLAS_NUM_THREADS"
     cpus = len(os.sched_getaffinity(0))
@@ -239,6 +240,7 @@ def test_a_named_parent():
         nsbox.run(["true"], cgroup_parent=parent)
 
 
+@pytest.mark.two_cpus
 def test_cpuset():
     last = max(os.sched_getaffinity(0))
     need(last > 0, "there is only one CPU")

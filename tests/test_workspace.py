@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -332,10 +333,19 @@ def test_a_full_disk_loses_nothing(workspace):
     assert " ".join(said[7:9]).split() == ["4", "a", "614400", "b"]
 
 
+@pytest.fixture
+def little_room(tmp_path):
+    filler = tmp_path / "filler"
+    outside(["fallocate", "-l", max(1, shutil.disk_usage(tmp_path).free - 700 * MIB), filler])
+    yield
+    filler.unlink()
+
+
 @pytest.mark.guest
 @pytest.mark.parametrize(
     "code", ["cat /dev/zero > f", "for i in $(seq 99); do fallocate -xl 50m f$i; done"]
 )
+@pytest.mark.usefixtures("little_room")
 def test_a_run_ends_before_it_takes_the_disks_last_256m(workspace, state, code):
     free = []
 
