@@ -1,18 +1,27 @@
 """Judging a change to a git config file.
 
 Git has dozens of keys that run a command, and its extensions add more, so this lists the keys that
-are known not to. The parser takes only the plain syntax that git itself writes.
+are known not to. The parser reads a file as git does, but other programs read these files too, so
+only the plain syntax that git itself writes counts as harmless.
 """
 
 from __future__ import annotations
 
+import codecs
+import os
 import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-_HEADER = re.compile(r'\s*\[([A-Za-z0-9.-]+)(?: +"((?:[^"\\\0]|\\.)*)")?\]\s*(?:[#;].*)?', re.ASCII)
-_ENTRY = re.compile(r"\s*([A-Za-z][A-Za-z0-9-]*)\s*(?:=\s*(.*?))?\s*", re.ASCII | re.DOTALL)
-_NOTHING = re.compile(r"\s*(?:[#;].*)?", re.ASCII)
+# No group is repeated with *+, which Python 3.11.2 lets keep a part of a failed repetition.
+_NOTHING = re.compile(r"(?:[ \t\r\n]++|[#;][^\n]*+)*")
+_HEADER = re.compile(r'\[([A-Za-z0-9.-]++)(?:[ \t\r]++"((?:[^"\\\0\n]|\\[^\0\n])*)")?\]')
+_ESCAPE = r'\\[\ntbn\\"]'
+_PIECE = re.compile(rf'[^"\\\n#; \t\r]++|[ \t\r]++|{_ESCAPE}|"(?:[^"\\\n]++|{_ESCAPE})*"')
+_ENTRY = re.compile(
+    rf"([A-Za-z][A-Za-z0-9-]*+)[ \t]*+(?:=((?:{_PIECE.pattern})*)(?:[#;][^\n]*+)?)?(?=\n)"
+)
+_ESCAPED = {"\n": "", "t": "\t", "b": "\b", "n": "\n"}
 # For each section, its harmless keys. "*" is all of them; a name with a dot has a subsection.
 _HARMLESS = {
     **dict.fromkeys(["advice", "author", "color", "color.", "column", "committer", "feature"], "*"),
@@ -55,35 +64,50 @@ class Entry(NamedTuple):
     section: str
     subsection: str | None
     key: str
-    value: str
+    value: str  # in Latin-1, so each character is one of the file's bytes
+    is_plain: bool
 
     @property
     def name(self) -> str:
-        return ".".join(filter(None, [self.section, self.subsection, self.key]))
+        middle = [] if self.subsection is None else [self.subsection]
+        return ".".join([self.section, *middle, self.key]).removeprefix(".")
 
     @property
-    def plain_value(self) -> str:
-        return re.sub(r'["\\]', "", self.value)
+    def path(self) -> str:
+        return os.fsdecode(self.value.encode("latin-1"))
 
 
 def parse(content: bytes) -> list[Entry]:
-    """A line that is not understood becomes an entry that nothing allows."""
-    entries, section, subsection = [], "", None
-    lines = iter(content.decode("latin-1").split("\n"))
-    for line in lines:
-        if _NOTHING.fullmatch(line):
-            continue
-        if header := _HEADER.fullmatch(line):
-            section, subsection = header[1].lower(), header[2]
-            continue
-        while line.rstrip("\r").endswith("\\") and (more := next(lines, None)) is not None:
-            line += "\n" + more
-        entry = None if "\n" in line or "\0" in line else _ENTRY.fullmatch(line)
-        key, value = (entry[1].lower(), entry[2] or "") if entry else ("(unusual syntax)", line)
-        entries.append(Entry(section, subsection, key, value))
-        if not entry and "[" in line:  # it may have begun a section, so the rest is unknown too
-            section, subsection = "?" + section, line
+    """From a place that is not understood, the rest becomes an entry that nothing allows."""
+    text = content.removeprefix(codecs.BOM_UTF8).decode("latin-1").replace("\r\n", "\n") + "\n\n"
+    entries, section, subsection, at = [], "", None, 0
+    while (gap := _NOTHING.match(text, at)) and gap.end() < len(text):
+        begins_line = not at or "\n" in gap[0]
+        if found := _HEADER.match(text, gap.end()):
+            section, subsection = found[1].lower(), found[2] and re.sub(r"\\(.)", r"\1", found[2])
+        elif found := _ENTRY.match(text, gap.end()):
+            is_plain = begins_line and not re.search(r"[\0\r\n]|\\\Z", found[0])
+            value = _value(found[2] or "")
+            entries.append(Entry(section, subsection, found[1].lower(), value, is_plain))
+        else:
+            return [*entries, Entry(section, subsection, "(unusual syntax)", text[at:], False)]
+        at = found.end()
     return entries
+
+
+def _value(written: str) -> str:
+    """Without its quotes, escapes and outer white space. For git, a NUL ends it."""
+    parts: list[str] = []
+    space = ""
+    for piece in _PIECE.findall(written):
+        if piece[0] in " \t\r":
+            space += piece if parts else ""
+            continue
+        inner = piece[1:-1] if piece[0] == '"' else piece
+        meant = space + re.sub(r"(?s)\\(.)", lambda pair: _ESCAPED.get(pair[1], pair[1]), inner)
+        parts += [meant] if meant else []
+        space = ""
+    return "".join(parts).partition("\0")[0]
 
 
 def first_danger(old: bytes, new: bytes, is_inside: Callable[[str], bool]) -> str | None:
@@ -95,13 +119,15 @@ def first_danger(old: bytes, new: bytes, is_inside: Callable[[str], bool]) -> st
 
 
 def _harmless(entry: Entry, is_inside: Callable[[str], bool]) -> bool:
-    value = entry.plain_value.strip()
+    if not entry.is_plain:
+        return False
+    value = entry.value.strip()
     if entry.name == "core.worktree":  # a submodule's
-        return is_inside(value)
+        return entry.path.isprintable() and is_inside(entry.path)
     if entry.section == "alias":  # not just any without a "!": `rebase -x` runs one too
         return entry.key.isalnum() and bool(_PLAIN_ALIAS.fullmatch(value))
     keys = _HARMLESS.get(entry.section + ("" if entry.subsection is None else "."), "").split()
-    if entry.key.startswith("(") or not (keys == ["*"] or entry.key in keys):
+    if not (keys == ["*"] or entry.key in keys):
         return False
     # `ext::sh -c ...` is a remote that is a command.
     return entry.key not in _NAMES_A_REMOTE or not re.match(r"-|[^/\[]*::", value)

@@ -39,8 +39,7 @@ def run_by_git(top: str) -> Iterator[str]:
     hooks = [f"{common}/hooks"] if os.path.islink(f"{common}/hooks") else []
     for config in configs:  # which grows
         for entry in gitconfig.parse(_read(config)):
-            value = os.fsdecode(entry.plain_value.replace("\0", "").encode("latin-1"))
-            value = os.path.expanduser(value)
+            value = os.path.expanduser(entry.path.partition("\0")[0])
             if entry.name == "core.hookspath":
                 hooks.append(os.path.normpath(os.path.join(top, value)))
             elif entry.key == "path" and entry.section in ("include", "includeif"):

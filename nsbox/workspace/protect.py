@@ -18,6 +18,7 @@ from nsbox.workspace.store import ChangeSet, Step
 _LARGEST = 1 << 20
 # Besides the standard library: what nsbox imports, or what that and Python try to.
 _IMPORTED = "nsbox", "click", "msgspec", "pyseccomp", "org", "sitecustomize", "usercustomize"
+_RUNS_A_COMMAND = re.compile(rb"(?m)^[^\S\n]*(exec|x)\s")
 _MODULE = re.compile(r"(\w+)((?:/__init__)?\.(?:pyc?|(?:[^/]*\.)?so))?", re.DOTALL)
 _MARKERS = "head", "objects", "refs", "commondir"
 # Below a repository, these hold names that people choose, such as a branch called "hooks/fix".
@@ -165,9 +166,7 @@ class _Git:
         if (content := _content(self._stage, path)) is None:
             return "it is not a plain git file"
         if name == "git-rebase-todo":
-            return (
-                "it makes git run a command" if re.search(rb"(?m)^\s*(exec|x)\s", content) else None
-            )
+            return "it makes git run a command" if _RUNS_A_COMMAND.search(content) else None
         folder = path.rpartition("/")[0]
         old = _content(self._host, path) or b""
         key = gitconfig.first_danger(old, content, lambda to: self._resolve(folder, to) is not None)
