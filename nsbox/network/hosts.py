@@ -70,7 +70,7 @@ def port(text: str) -> int:
 
 def split(text: str) -> tuple[str, int | None]:
     """`host`, `host:port`, or an IPv6 address, which needs brackets to have a port."""
-    if match := re.fullmatch(r"\[([^\]]*:[^\]]*)\](?::(.*))?|([^:]*):([^:]*)", text):
+    if match := re.fullmatch(r"\[([^\]:]*:[^\]]*)\](?::(.*))?|([^:]*):([^:]*)", text):
         name, number = (match[1], match[2]) if match[1] else (match[3], match[4])
         return host(name), None if number is None else port(number)
     return host(text), None

@@ -8,8 +8,10 @@ from typing import Literal
 Protocol = Literal["tls", "http", "other"]
 
 # Wider than HTTP's grammar: whatever a lax server takes for a request must reach the strict parser.
-_LINE = re.compile(rb"\s*+(?:[!#$%&'*+.^_`|~\w-]++(?:[ \t\v\f\r]([^\n]*+))?)?+")
-_VERSION = re.compile(rb"\sHTTP/", re.IGNORECASE)
+# One that splits the line as Latin-1 text, as Python's does, knows six more kinds of white space.
+SPACE = re.compile(_SPACE := rb"[\s\x1c-\x1f\x85\xa0]")
+_LINE = re.compile(rb"%b*+(?:[!#$%%&'*+.^_`|~\w-]++(?:(?!\n)%b([^\n]*+))?)?" % (_SPACE, _SPACE))
+_VERSION = re.compile(_SPACE + b"HTTP/", re.IGNORECASE)
 _TLS_RECORDS = range(20, 25)
 
 

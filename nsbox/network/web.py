@@ -7,7 +7,6 @@ What a server sends is never read, so no redirect is followed.
 from __future__ import annotations
 
 import asyncio
-import re
 import socket
 from collections.abc import Awaitable
 from contextlib import suppress
@@ -23,7 +22,6 @@ from nsbox.network.rules import NO_SETTING, Denied, Rules
 
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 _LINGER = 1.0
-_SPACE = re.compile(rb"\s")
 
 
 class Connection:
@@ -202,7 +200,7 @@ class Connection:
                 await streams.send(server, reader.pending[sent:])
                 sent = len(reader.pending)
             # One endless word is data. With white space, it may be a request in disguise.
-            if sent > requests.LONGEST_HEAD and not _SPACE.search(reader.pending):
+            if sent > requests.LONGEST_HEAD and not sniffing.SPACE.search(reader.pending):
                 return "other", sent
             if not await reader.more():
                 return ("other" if reader.pending and not hold else None), sent

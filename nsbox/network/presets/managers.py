@@ -53,8 +53,9 @@ def _pip(asker: Asker, survey: Survey) -> None:
 def _follow_simple_index(survey: Survey, index: str) -> None:
     def links(url: str) -> list[str]:
         base, page = survey.visit(url)
-        found = re.findall(r"""(?i)<a\s[^>]*?href=["']([^"'#]+)""", page)
-        return [urljoin(base, html.unescape(link)) for link in found]
+        tags = re.findall(r"(?i)<a\s[^>]*", page)  # apart, as one pattern would take quadratic time
+        found = (re.search(r"""(?i)href=["']([^"'#]+)""", tag) for tag in tags)
+        return [urljoin(base, html.unescape(link[1])) for link in found if link]
 
     # A private index may lack pip itself, and then its list of projects is short.
     files = links(index + "pip/") or [f for project in links(index)[-1:] for f in links(project)]
