@@ -85,6 +85,8 @@ def collect(folder: str) -> Totals:
         through = file if final else through
         with suppress(KeyError, TypeError, AttributeError):  # `audit verify` finds such a record
             for series, amount in _samples(record) if record else ():
+                if not 0 <= amount < 2**63:  # nor is NaN
+                    continue
                 totals[series] += amount
                 if final:
                     settled[series] += amount

@@ -123,7 +123,7 @@ def verify(folder: str) -> dict[str, Any]:
                 )
         elif given != expected:
             problems.append(f"{where}: a record of sandbox {sandbox} was changed")
-        heads[sandbox] = given if re.fullmatch(r"[0-9]{1,18}-.*", given) else expected
+        heads[sandbox] = given if re.fullmatch(r"[0-9]{1,18}-[ -~]*", given) else expected
         if record["event"] == "SANDBOX_CREATED":
             unfinished[sandbox] = record
         elif record["event"] == "SANDBOX_DESTROYED":

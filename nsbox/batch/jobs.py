@@ -14,7 +14,7 @@ from nsbox import api, plan, text
 from nsbox.batch import lines
 from nsbox.errors import PolicyError
 from nsbox.plan.shares import WORKSPACE
-from nsbox.policy import values
+from nsbox.policy import documents, values
 from nsbox.policy.model import SECTIONS, SETTINGS
 
 Id = str | int
@@ -63,6 +63,8 @@ def _cause(error: json.JSONDecodeError) -> str:
     before, rest = error.doc[: error.pos], error.doc[error.pos :]
     if before.endswith("\r"):
         return "a line ends in CR alone; save the file with LF or CRLF"
+    if mishap := documents.pasting_mishap(rest):
+        return mishap
     if rest.startswith(("#", "//", "/*")):
         return "JSON has no comments"
     if re.match(r",\s*[}\]]", rest) or (before.rstrip().endswith(",") and rest[:1] in ("}", "]")):

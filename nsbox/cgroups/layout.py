@@ -62,7 +62,7 @@ def parse_mounts(mountinfo: str) -> list[Mount]:
 def locate(pid: int | str = "self") -> Iterator[tuple[Mount, str]]:
     """Each mounted hierarchy, with the folder of that process's cgroup in it."""
     member = {}
-    for line in (kernelfs.read_optional(f"/proc/{pid}/cgroup") or "").splitlines():
+    for line in filter(None, (kernelfs.read_optional(f"/proc/{pid}/cgroup") or "").split("\n")):
         _, names, path = line.split(":", 2)
         member.update(dict.fromkeys(names.split(","), path))
     mounts = parse_mounts(kernelfs.read("/proc/self/mountinfo"))

@@ -34,5 +34,5 @@ def write(path: str, value: object) -> None:
 
 def counters(path: str) -> dict[str, int]:
     """Parse a file of `name value` or `name: value unit` lines, skipping values that are text."""
-    rows = (line.split() for line in read(path).splitlines())
-    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+    rows = (line.split() for line in read(path).split("\n"))  # a process's name can hold a CR
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}

@@ -15,7 +15,7 @@ Place = tuple[str | int, ...]
 
 _LARGEST = 1 << 20
 _DEEPEST = 32
-_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_STRING = r'"(?:[^"\\\n]|\\.)*"?'
 _JSON_TOKEN = re.compile(rf"{_STRING}|[{{}}\[\],:]")
 _TOML_NOISE = re.compile(
     rf'''"""(?s:.*?)(?:"""|\Z)|\'\'\'(?s:.*?)(?:\'\'\'|\Z)|{_STRING}|'[^'\n]*'?|#.*'''
@@ -142,6 +142,15 @@ def _parse_json(name: str, source: str) -> Any:
     return data
 
 
+def pasting_mishap(rest: str) -> str | None:
+    """Why a parser stopped at the start of `rest`, if that came along from a page or a chat."""
+    if rest.startswith("```"):
+        return "take out the Markdown fence"
+    if rest and not (rest[0].isascii() or rest[0].isprintable()):
+        return f"take out the invisible character U+{ord(rest[0]):04X}"
+    return None
+
+
 def _explain_json(source: str, error: json.JSONDecodeError) -> tuple[int, str]:
     before, rest = source[: error.pos].rstrip(), source[error.pos :]
     if not source.strip():
@@ -154,7 +163,7 @@ def _explain_json(source: str, error: json.JSONDecodeError) -> tuple[int, str]:
         return error.pos, "JSON has no comments; TOML has"
     if rest.startswith(("'", "\u2018", "\u201c", "\u201d")):
         return error.pos, 'JSON needs plain double quotes (")'
-    return error.pos, f"not valid JSON: {error.msg.removesuffix(' at')}"
+    return error.pos, f"not valid JSON: {pasting_mishap(rest) or error.msg.removesuffix(' at')}"
 
 
 def _parse_toml(name: str, source: str) -> Any:
@@ -172,11 +181,12 @@ def _parse_toml(name: str, source: str) -> Any:
         return tomllib.loads(source)
     except (ValueError, RecursionError) as error:
         cause = re.sub(r"Cannot (overwrite a value|declare .* twice)", "duplicate key", str(error))
-        match = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", cause)
+        match = re.search(r" \(at (?:line (\d+), column (\d+)|end of document)\)", cause)
         if not match:
             raise PolicyError(f"{name}: not valid TOML: {cause}") from None
         lines = source.rstrip("\n").split("\n")
         line = min(int(match[1] or len(lines)), len(lines))
         shown = lines[line - 1].partition("=")[0].strip()[:60]  # not the value, maybe a secret
-        cause = cause[: match.start()]
+        rest = lines[line - 1][int(match[2]) - 1 :] if match[2] else ""
+        cause = pasting_mishap(rest) or cause[: match.start()]
         raise PolicyError(f"{name}, line {line}: not valid TOML at {shown!r}: {cause}") from None

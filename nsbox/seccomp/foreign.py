@@ -91,7 +91,10 @@ def load(path: str, notes: list[str] | None = None) -> Filter:
 
 def _convert(document: Document, kind: type[Any]) -> Any:
     try:
+        msgspec.json.encode(document.data)  # as the cache of compiled filters will
         return msgspec.convert(document.data, kind)
+    except UnicodeEncodeError:
+        raise document.error((), "a text has half of a surrogate pair") from None
     except msgspec.ValidationError as error:
         message, _, path = str(error).partition(" - at `$")
         parts = re.findall(r"\w+", path)
