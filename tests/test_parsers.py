@@ -1,0 +1,139 @@
+"""The faults that tools/fuzz has found, and that its targets still run."""
+
+import importlib
+import json
+import math
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from support import need_program, outside
+
+from nsbox.audit import log, metrics, reading
+from nsbox.batch import jobs
+from nsbox.errors import PolicyError
+from nsbox.linux import kernelfs
+from nsbox.network import hosts, sniffing
+from nsbox.policy import documents
+from nsbox.seccomp import foreign
+from nsbox.workspace import gitconfig, gitpaths, protect
+
+sys.path.append(str(Path(__file__).parent.parent / "tools"))
+TARGETS = importlib.import_module("fuzzing").load()
+gateway, git, presets = (sys.modules[f"fuzzing.{name}"] for name in ("gateway", "git", "presets"))
+LONG = 1 << 20  # so long that quadratic time would pass the time limit of any test
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_each_target_accepts_its_seeds(name, tmp_path):
+    need_program("git")
+    assert TARGETS[name].seeds
+    for seed in TARGETS[name].seeds:
+        TARGETS[name].check(seed, tmp_path)
+
+
+@pytest.mark.parametrize("line", [b"%bGET / HTTP/1.1", b"GET%b/ HTTP/1.1", b"GET /%bHTTP/1.1"])
+@pytest.mark.parametrize("space", [b"\x1c", b"\x1f", b"\x85", b"\xa0"])
+def test_odd_white_space_takes_no_request_past_the_gateway(line, space):
+    request = line % space + b"\r\nHost: no.test\r\n\r\n"
+    assert "no.test" in gateway.LaxServer(request).hosts()
+    assert sniffing.protocol(request) == "http"
+    assert gateway.heard_by_servers(request) == [b""]
+
+
+def test_long_input_from_a_sandbox_or_an_index_takes_linear_time():
+    with pytest.raises(ValueError, match="expected a host name"):
+        hosts.split("[" + ":" * LONG)
+    page = "<a " * LONG + '><a href="https://b.test/pip.whl">'
+    assert presets.surveyed("pip", "https://a.test/", page).hosts[-1] == "b.test:443"
+    (entry,) = gitconfig.parse(b"[a]\nb = c" + b" " * LONG + b"d")
+    assert entry.value == "c" + " " * LONG + "d"
+    assert not protect._RUNS_A_COMMAND.search(b"\n" * LONG)
+    assert protect._RUNS_A_COMMAND.search(b"pick 1\n\n \texec a")
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "value"),
+    [
+        (b"[core]\nhooksPath = a # b", "core.hookspath", "a"),
+        (b"[core] hooksPath = a", "core.hookspath", "a"),
+        (b'\xef\xbb\xbf[core]\r\nhooksPath = "a\\\\;" \\\r\nb ', "core.hookspath", "a\\; b"),
+        (b'[includeIf\t"a\\"b"]\npath = \\tc', 'includeif.a"b.path', "\tc"),
+    ],
+)
+def test_a_git_config_is_read_as_git_reads_it(content, name, value, tmp_path):
+    need_program("git")
+    ours = [(entry.name, entry.value) for entry in gitconfig.parse(content)]
+    assert ours == git.git_reads(content, tmp_path) == [(name, value)]
+
+
+def test_a_hooks_folder_is_guarded_however_its_setting_is_laid_out(tmp_path):
+    (tmp_path / ".git").mkdir()
+    (tmp_path / ".git/config").write_text("[core] hooksPath = .hooks  # shared\n")
+    assert str(tmp_path / ".hooks") in gitpaths.run_by_git(str(tmp_path))
+
+
+def test_a_nul_in_a_section_hides_no_git_setting(tmp_path):
+    need_program("git")
+    content = b'[remote "a.uploadpack\\\0"]\nurl = program\n'
+    assert git.git_reads(content, tmp_path) == [("remote.a.uploadpack", "program")]
+    assert gitconfig.first_danger(b"", content, lambda path: True)
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"), [("../.. #/a", "../.."), ('" /a"', " /a"), ("\u00e9/a", "\u00e9/a")]
+)
+def test_the_work_tree_that_is_judged_is_the_one_that_git_uses(written, meant):
+    judged = []
+    assert gitconfig.first_danger(b"", f"[core]\nworktree = {written}".encode(), judged.append)
+    assert judged == [os.fsdecode(meant.encode())]
+
+
+@pytest.mark.parametrize("text", ['[user]\nname = "a', "[user] name = a", "[user]\nname = a\\\nb"])
+def test_only_plain_git_syntax_is_harmless(text):
+    assert gitconfig.first_danger(b"", text.encode(), bool)
+    assert not gitconfig.first_danger(b"", b'[user]\n\tname = "a;" # b\n', bool)
+
+
+@pytest.mark.parametrize("name", ["\u00b2", "a\rVmSwap: 9"])
+def test_a_process_cannot_spoil_its_counters_with_its_name(name, tmp_path):
+    code = 'printf %s "$0" >/proc/$$/comm; cat /proc/$$/status >"$1"; true'
+    outside(["sh", "-c", code, name, tmp_path / "status"])
+    (tmp_path / "status").write_bytes((tmp_path / "status").read_bytes().partition(b"\nPid")[0])
+    assert kernelfs.counters(f"{tmp_path}/status").keys() == {"Umask", "Tgid", "Ngid"}
+
+
+@pytest.mark.parametrize("fields", [{"default": "\udc80"}, {"description": "\ud800"}])
+def test_half_a_surrogate_pair_in_a_seccomp_file(fields, tmp_path):
+    (path := tmp_path / "a.json").write_text(
+        json.dumps({"default": "allow", "rules": [], **fields})
+    )
+    with pytest.raises(PolicyError, match="half of a surrogate pair"):
+        foreign.load(str(path))
+
+
+def test_a_damaged_audit_record_spoils_neither_the_check_nor_the_totals(tmp_path):
+    counts = [("NETWORK_ALLOWED", {"count": each}) for each in (2, math.nan, math.inf, -1, 3)]
+    records = log.Chain(None, "a").add_all(counts)
+    records[0]["event_id"] = "1-\ud800"
+    (tmp_path / log.CURRENT).write_text("".join(json.dumps(each) + "\n" for each in records))
+    problems = reading.verify(str(tmp_path))["problems"]
+    assert problems == ["audit.jsonl, line 1: a record of sandbox a was changed"]
+    assert metrics.collect(str(tmp_path)) == {"connections_total allowed": 5}
+
+
+@pytest.mark.parametrize(
+    ("json_text", "toml_text", "cause"),
+    [
+        ('{"level":\u00a01}', "level =\u00a01", "the invisible character U.00A0"),
+        ("\u200b{}", "\u200blevel = 1", "the invisible character U.200B"),
+        ("```json", "```toml\nlevel = 1\n```", "the Markdown fence"),
+    ],
+)
+def test_what_came_along_with_pasted_text_is_named(json_text, toml_text, cause):
+    for name, text in ("a.json", json_text), ("a.toml", toml_text):
+        with pytest.raises(PolicyError, match=f"{name}, line 1.*take out {cause}"):
+            documents.parse(name, text.encode())
+    with pytest.raises(PolicyError, match=f"take out {cause}"):
+        jobs.decode(json_text.encode())
