@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from nsbox import approvals, client, folders, plan, state
@@ -194,11 +194,10 @@ class Blueprint:
 
     def close_chain(self, sandbox_id: str, error: str) -> None:
         """In place of a supervisor that has died."""
-        from nsbox.audit import reading
+        from nsbox.audit import orphans
 
-        with suppress(SetupError, OSError):
-            if self.log and (head := reading.head_of(self.log["folder"], sandbox_id)):
-                Chain(self.log, sandbox_id, head).add("SANDBOX_DESTROYED", {"error": error})
+        if self.log:
+            orphans.close(self.log, sandbox_id, error)
 
     def link_violations(
         self, sandbox_id: str, paths: Sequence[str], head: str, warnings: list[str]

@@ -10,14 +10,16 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Self
 
-from nsbox.channel import Channel
+from nsbox.channel import Channel, close_all
 from nsbox.errors import OverlayError, SetupError
 from nsbox.helper import Helper
 
 if TYPE_CHECKING:
-    from nsbox.wire import Request
+    from nsbox.wire import AuditLog, Request
 
 _SWEEP_RETRY, _SWEEP_TRIES = 0.01, 200
+_LAST_WORDS = "result", "closed", "error", "no overlay"
+_CLOSE_PATIENCE = 10.0
 
 
 class Supervisor:
@@ -29,8 +31,12 @@ class Supervisor:
         self._lock = threading.Lock()
         self._facts: dict[str, Any] | None = None
         self.failure: str | None = None
-        with suppress(ConnectionError):
-            self._helper.channel.send((os.getpid(), cgroup_parent))
+        try:
+            with suppress(ConnectionError):
+                self._helper.channel.send((os.getpid(), cgroup_parent))
+        except OSError:
+            self._helper.stop()
+            raise
 
     def facts(self) -> dict[str, Any]:
         """What it found out about the host. Raises SetupError if it cannot start."""
@@ -44,6 +50,9 @@ class Supervisor:
     def starting(self) -> int | None:
         """While `facts` would wait: a descriptor that becomes readable when it would not."""
         return self._helper.channel.fileno() if self._facts is None and not self.failure else None
+
+    def is_dead(self) -> bool:
+        return bool(self.failure) or self._helper.channel.hung_up(0)
 
     def open_channel(self) -> Channel:
         """Raises ConnectionError if the supervisor has died."""
@@ -71,19 +80,25 @@ class Supervisor:
 
     def diagnose(self) -> str:
         """Say why a run's channel broke. If the supervisor is dead, clean up in its place."""
-        from nsbox.cgroups.group import sweep
-
+        if not (self.failure or self._helper.channel.hung_up(within=1)):
+            return "the supervisor dropped the run: it is out of file descriptors"
         with self._lock:
+            if self._facts is None and self.failure is None:
+                self._await_greeting()
             if self.failure is None:
-                if not self._helper.channel.hung_up(within=1):
-                    return "the supervisor dropped the run: it is out of file descriptors"
                 self._helper.stop()
                 self.failure = f"the supervisor died: {self._helper.last_words()}"
-                for _ in range(_SWEEP_TRIES):  # its inits are exiting
-                    if sweep(self._facts["cgroups"] if self._facts else []):
-                        break
-                    time.sleep(_SWEEP_RETRY)
+                with suppress(OSError):  # then the next one does it
+                    self._sweep()
             return self.failure
+
+    def _sweep(self) -> None:
+        from nsbox.cgroups.group import sweep
+
+        for _ in range(_SWEEP_TRIES):  # its inits are exiting
+            if sweep(self._facts["cgroups"] if self._facts else []):
+                break
+            time.sleep(_SWEEP_RETRY)
 
     def stop(self) -> None:
         if self.failure is None:
@@ -104,6 +119,8 @@ _supervisors: dict[tuple[object, ...], Supervisor] = {}
 def supervisor(cgroup_parent: str | None) -> Supervisor:
     # A caller that has dropped its privileges must not keep using a supervisor that has them.
     key = os.getpid(), os.geteuid(), os.getegid(), cgroup_parent
+    if (known := _supervisors.get(key)) and known.is_dead():
+        known.diagnose()
     with _lock:
         if key not in _supervisors or _supervisors[key].failure:
             try:
@@ -141,11 +158,14 @@ class Connection:
         self.on_event: Callable[[Any], object] | None = None
         self.may_have_run = True
         self.supervisor_died = False
+        self._chain: tuple[AuditLog, str, float] | None = None  # until the supervisor has ended it
 
     @classmethod
     def open(cls, supervisor: Supervisor, request: Request) -> Self:
         try:
             connection = cls(supervisor, supervisor.open_channel())
+            if log := request["witness"]["log"]:
+                connection._chain = log, request["plan"]["id"], time.time()
             connection.send(request)  # if it cannot, `receive` will say why
         except OSError as error:
             raise SetupError(f"cannot reach the supervisor: {error}") from error
@@ -187,9 +207,33 @@ class Connection:
         try:
             if wait and self.fileno() >= 0:
                 self.call_off()
-                self._channel.drain(within=10)
+                self._drain()
         finally:
             self._channel.close()
+
+    def _drain(self) -> None:
+        try:
+            while self._channel.readable(_CLOSE_PATIENCE):
+                (kind, _), fds = self._channel.receive()
+                close_all(fds)
+                if kind in _LAST_WORDS:
+                    self._chain = None
+        except EOFError:
+            if self._chain:
+                self._on_broken()
+        except OSError:
+            pass
+
+    def _on_broken(self) -> str:
+        """Returns why. If the supervisor has died, ends the audit chain in its place."""
+        why, chain, self._chain = self._supervisor.diagnose(), self._chain, None
+        self.supervisor_died = self._supervisor.failure is not None
+        if self.supervisor_died and chain:
+            with suppress(OSError):  # an import needs a descriptor
+                from nsbox.audit import orphans
+
+                orphans.close(chain[0], chain[1], why, since=chain[2])
+        return why
 
     def fileno(self) -> int:
         return self._channel.fileno()
@@ -209,11 +253,11 @@ class Connection:
         try:
             (kind, content), fds = self._channel.receive()
         except EOFError:
-            why = self._supervisor.diagnose()
-            self.supervisor_died = self._supervisor.failure is not None
-            raise SetupError(why) from None
+            raise SetupError(self._on_broken()) from None
         except OSError as error:
             raise SetupError(f"cannot hear the supervisor: {error}") from error
+        if kind in _LAST_WORDS:
+            self._chain = None
         if kind in ("error", "no overlay"):
             message, self.may_have_run = content
             raise SetupError(message) if kind == "error" else OverlayError(message)

@@ -29,8 +29,12 @@ class Helper:
         argv += ["-c", _BOOT.format(name), os.path.dirname(PACKAGE)]
         if "LD_LIBRARY_PATH" in os.environ:  # some interpreters cannot start without it
             env = {**env, "LD_LIBRARY_PATH": os.environ["LD_LIBRARY_PATH"]}
-        self.channel, theirs = Channel.pair()
         self._log = open(os.memfd_create(f"nsbox-{name}"), "rb", buffering=0)  # noqa: SIM115
+        try:
+            self.channel, theirs = Channel.pair()
+        except OSError:
+            self._log.close()
+            raise
         sources: list[int] = []
         try:
             # Copies above 3, because a caller with a closed stdin is given low descriptors.

@@ -100,8 +100,6 @@ class Lasting:
             try:
                 kind, content, _ = self._box.receive()
             except SetupError as error:
-                if self._box.supervisor_died:
-                    self.blueprint.close_chain(self.id, str(error))
                 self._conclude(f"the sandbox has failed: {error}", "its sandbox failed")
                 return
             if kind == "closed" and content["violation"]:

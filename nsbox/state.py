@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
+from contextlib import suppress
 from typing import Any
 
 from nsbox import folders
@@ -47,6 +49,47 @@ def make_private(path: str) -> None:
 
 def write(path: str, content: bytes) -> None:
     """Replace a file in one step, so that a crash leaves the old or the new one."""
+    parent, name = os.path.split(path)
+    folder = os.open(parent or ".", os.O_PATH | os.O_DIRECTORY)
+    try:
+        if (fd := nameless_file(folder)) is None:
+            _write_by_draft(path, content)
+            return
+        with open(fd, "wb") as file:
+            os.fchmod(fd, 0o600)
+            file.write(content)
+            file.flush()
+            _name(fd, folder, name)
+    finally:
+        os.close(folder)
+
+
+def nameless_file(folder: int) -> int | None:
+    """One that a kill does not leave behind. None if the file system has none."""
+    try:
+        return os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder)
+    except OSError as error:
+        if error.errno in (errno.EOPNOTSUPP, errno.EISDIR):
+            return None
+        raise
+
+
+def _name(fd: int, folder: int, name: str) -> None:
+    """A link cannot replace. Any draft is whole, so one that a kill has left is moved on too."""
+    source, draft = f"/proc/self/fd/{fd}", f"{name}.new"
+    with suppress(FileExistsError):
+        os.link(source, name, dst_dir_fd=folder)
+        return
+    linked = False
+    while not linked:
+        with suppress(FileExistsError):
+            os.link(source, draft, dst_dir_fd=folder)
+            linked = True
+        with suppress(FileNotFoundError):  # another writer has moved it
+            os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+
+
+def _write_by_draft(path: str, content: bytes) -> None:
     draft = f"{path}.{os.urandom(4).hex()}.new"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:

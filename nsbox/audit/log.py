@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import json
 import os
@@ -26,6 +27,7 @@ EVENTS = (
 )
 _ROTATED = re.compile(r"audit-\d{20}\.jsonl")
 _LOCK_TRIES, _LOCK_PAUSE = 200, 0.0005
+_ROOM = 128 << 10  # for the ends of a hundred runs or more
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 Record = dict[str, Any]
@@ -54,12 +56,24 @@ class Chain:
     def __init__(self, log: AuditLog | None, sandbox_id: str, head: str = "") -> None:
         self._log = log
         self._sandbox_id = sandbox_id
+        self._unwritten = b""
         self.head = head
 
     def add(self, event: str, details: dict[str, Any]) -> Record:
         return self.add_all([(event, details)])[0]
 
     def add_all(self, events: list[tuple[str, dict[str, Any]]]) -> list[Record]:
+        """For what is about to happen. If they cannot be written, the chain is as it was."""
+        before = self.head, self._unwritten
+        records = self.queue(events)
+        try:
+            self.flush(needs_room=True)
+        except SetupError:
+            self.head, self._unwritten = before
+            raise
+        return records
+
+    def queue(self, events: list[tuple[str, dict[str, Any]]]) -> list[Record]:
         records, head, timestamp = [], self.head, now()
         for event, details in events:
             record = {"version": VERSION, "event_id": "", "sandbox_id": self._sandbox_id}
@@ -67,19 +81,25 @@ class Chain:
             record["event_id"] = head = event_id(head, record)
             records.append(record)
         if self._log:
+            self._unwritten += "".join(f"{json.dumps(each)}\n" for each in records).encode()
+        self.head = head
+        return records
+
+    def flush(self, needs_room: bool = False) -> None:
+        """`needs_room` for later records too."""
+        if self._log and self._unwritten:
             try:
-                _append(self._log, "".join(f"{json.dumps(each)}\n" for each in records).encode())
+                _append(self._log, self._unwritten, needs_room)
             except OSError as error:
                 raise SetupError(
                     f"cannot write the audit log in {self._log['folder']}: {error.strerror}; "
                     "mend that, set NSBOX_STATE_DIR, or switch it off with --no-audit"
                 ) from error
-        self.head = head
-        return records
+            self._unwritten = b""
 
 
-def _append(log: AuditLog, line: bytes) -> None:
-    path = os.path.join(log["folder"], CURRENT)
+def _append(log: AuditLog, line: bytes, needs_room: bool) -> None:
+    path, is_new = os.path.join(log["folder"], CURRENT), False
     while True:
         fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
@@ -87,14 +107,36 @@ def _append(log: AuditLog, line: bytes) -> None:
             info = os.fstat(fd)
             if not is_at(path, info):  # rotated while this writer waited
                 continue
-            if locked and log["max_size"] and 0 < info.st_size > log["max_size"] - len(line):
-                _rotate(log, path)
+            is_full = log["max_size"] and 0 < info.st_size > log["max_size"] - len(line)
+            if locked and is_full and _rotate(log, path):
+                is_new = True
                 continue
+            if needs_room or is_new:
+                _set_room_aside(fd, info, min(_ROOM, log["max_size"] or _ROOM), needs_room)
             _write(fd, info.st_size, line, locked)
             return
         finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # a fork may hold a copy of the descriptor
+            with suppress(OSError):
+                fcntl.flock(fd, fcntl.LOCK_UN)  # a fork may hold a copy of the descriptor
             os.close(fd)
+
+
+def _set_room_aside(fd: int, info: os.stat_result, room: int, needed: bool) -> None:
+    """Beyond the end, so that what has started can be recorded after the disk has filled up."""
+    if info.st_blocks * 512 >= info.st_size + room:
+        return
+    import ctypes
+
+    keep_size, span = 1, (ctypes.c_long(info.st_size), ctypes.c_long(2 * room))
+    failed = ctypes.CDLL(None, use_errno=True).fallocate(fd, keep_size, *span)
+    if failed and needed and (code := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT):
+        raise OSError(code, os.strerror(code))
+
+
+def _settled_size(fd: int) -> int:
+    """A writer without the lock may be in mid-line. A change of mode waits for it."""
+    os.fchmod(fd, os.fstat(fd).st_mode & 0o7777)
+    return os.fstat(fd).st_size
 
 
 def is_at(path: str, info: os.stat_result) -> bool:
@@ -116,24 +158,33 @@ def _lock(fd: int) -> bool:
 
 
 def _write(fd: int, size: int, line: bytes, locked: bool) -> None:
-    if size and os.pread(fd, 1, size - 1) != b"\n":  # a writer was killed in mid-line
-        start = max(0, size - (1 << 20))
+    if _ends_in_mid_line(fd, size) and _ends_in_mid_line(fd, size := _settled_size(fd)):
+        start = max(0, size - (1 << 20))  # a writer was killed
         end = os.pread(fd, size - start, start).rfind(b"\n") + 1
         if locked and (end or not start):
             os.ftruncate(fd, size := start + end)
         else:
             line = b"\n" + line
+    written = 0
     try:
-        while line:
-            line = line[os.write(fd, line) :]
+        while written < len(line):
+            written += os.write(fd, line[written:])
     except OSError:
-        if locked:
+        if locked and written:
             with suppress(OSError):
                 os.ftruncate(fd, size)
         raise
 
 
-def _rotate(log: AuditLog, path: str) -> None:
+def _ends_in_mid_line(fd: int, size: int) -> bool:
+    return size > 0 and os.pread(fd, 1, size - 1) != b"\n"
+
+
+def _rotate(log: AuditLog, path: str) -> bool:
+    """False on a disk that is nearly full, where only this log has room set aside."""
+    disk = os.statvfs(path)
+    if disk.f_blocks and disk.f_bavail * disk.f_frsize < 4 * _ROOM:
+        return False
     older = rotated(log["folder"])
     stamp = max(time.time_ns(), int(older[-1][6:26]) + 1 if older else 0)  # clocks can go back
     os.rename(path, os.path.join(log["folder"], f"audit-{stamp:020}.jsonl"))
@@ -141,3 +192,4 @@ def _rotate(log: AuditLog, path: str) -> None:
         os.close(os.open(os.path.join(log["folder"], PRUNED), os.O_CREAT, 0o600))
         with suppress(FileNotFoundError):
             os.unlink(os.path.join(log["folder"], name))
+    return True

@@ -92,7 +92,7 @@ def ps(as_json: bool) -> None:
     for each in survey.running():
         with suppress(psutil.Error):
             about = each.about
-            processes = [p for p in each.init.children(recursive=True) if not _is_waiting(p)]
+            processes = each.init.children(recursive=True)  # all: a process chooses its own name
             row = {"id": each.id, "name": about.get("name"), "timestamp": about["timestamp"]}
             row |= {"caller": about["caller"], "processes": len(processes)}
             rows.append(
@@ -103,16 +103,6 @@ def ps(as_json: bool) -> None:
     elif rows:
         header = "ID", "NAME", "STARTED", "CALLER", "PROCESSES", "WORKSPACE", "COMMAND"
         show_table([header, *(["-" if v is None else v for v in row.values()] for row in rows)])
-
-
-def _is_waiting(process: Any) -> bool:
-    """For the next command."""
-    import psutil
-
-    try:
-        return bool(process.name() == "nsbox-init")
-    except psutil.Error:  # it has exited
-        return True
 
 
 @click.command("clean")

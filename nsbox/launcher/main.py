@@ -6,7 +6,7 @@ import gc
 import os
 import sys
 
-from nsbox.channel import Channel
+from nsbox.channel import Channel, close_all
 from nsbox.launcher import init, root
 from nsbox.launcher.signals import signal
 from nsbox.launcher.steps import StepError, step
@@ -39,12 +39,13 @@ def _serve(supervisor: Channel, more_flags: int) -> None:
 
 def _become_mould(supervisor: Channel, mapped: int) -> None:
     """See `nsbox.supervisor.moulds`. Should this fail, sandboxes are made the usual way."""
-    os.eventfd_read(mapped)
+    os.read(mapped, 1)  # until the launcher has mapped the ids, or has died
     ((uid, gid), ops), trees = supervisor.receive()
     mounts.make_all_private()
     sources, _ = root.open_sources(ops, trees, None)
     os.setresgid(gid, gid, gid)
     os.setresuid(uid, uid, uid)
+    process.die_with_parent()  # its clones are the launcher's children
     root.build_mould(ops, sources)
     process.set_dumpable()  # or it could not write its clones' id maps
     os.closerange(3, supervisor.fileno())
@@ -67,26 +68,29 @@ def _become_clean() -> None:
 def _clone_init(
     supervisor: Channel, control: Channel, flags: int, uids: tuple[int, int], gids: tuple[int, int]
 ) -> None:
-    is_mould = flags and not flags & process.NAMESPACES["pid"]
-    mapped = os.eventfd(0) if is_mould else -1
-    with step("create the namespaces"):
-        pid, pidfd = process.clone(flags)
-    if pid == 0:
-        try:
-            supervisor.close()
-            _become_mould(control, mapped) if is_mould else init.main(control)
-        finally:
-            os._exit(0)
+    pipe: list[int] = []  # a mould waits for its end
     try:
-        if flags:
-            with step("map the sandbox user"):
-                process.write_id_maps(pid, [(*uids, 1)], [(*gids, 1)])
-        if is_mould:
-            return
-        # Init waits for its job, which the supervisor sends only on hearing this.
-        control.report("cloned", 0, pid, fds=[pidfd])
+        with step("create the namespaces"):
+            if flags and not flags & process.NAMESPACES["pid"]:
+                pipe += os.pipe()
+            pid, pidfd = process.clone(flags)
+        if pid == 0:
+            try:
+                supervisor.close()
+                if pipe:
+                    os.close(pipe.pop())
+                    _become_mould(control, pipe.pop())
+                else:
+                    init.main(control)
+            finally:
+                os._exit(0)
+        try:
+            if flags:
+                with step("map the sandbox user"):
+                    process.write_id_maps(pid, [(*uids, 1)], [(*gids, 1)])
+            if not pipe:  # init waits for its job, which the supervisor sends only on hearing this
+                control.report("cloned", 0, pid, fds=[pidfd])
+        finally:
+            os.close(pidfd)
     finally:
-        os.close(pidfd)
-        if is_mould:
-            os.eventfd_write(mapped, 1)
-            os.close(mapped)
+        close_all(pipe)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from nsbox import folders
+from nsbox.linux import kernelfs
 
 _MARKER = re.compile(r"/memfd:nsbox-([0-9a-f]{16}) \(deleted\)")
 
@@ -38,12 +39,18 @@ def _of_supervisor(supervisor: psutil.Process) -> list[Running]:
     if not os.path.samestat(os.stat(f"{top}/ns/user"), os.stat("/proc/self/ns/user")):
         return []
     home = os.path.realpath(next(iter(folders.state()), "/"))
+    links, inits = {}, set()
     for name in os.listdir(f"{top}/fd"):
+        with suppress(OSError):
+            links[name] = os.readlink(f"{top}/fd/{name}")
+            if "pidfd" in links[name]:  # not its descendants: an init outlives its launcher
+                inits.add(kernelfs.counters(f"{top}/fdinfo/{name}").get("Pid"))
+    for name, link in links.items():
         with suppress(OSError, ValueError, psutil.Error):
-            if match := _MARKER.fullmatch(os.readlink(f"{top}/fd/{name}")):
+            if match := _MARKER.fullmatch(link):
                 with open(f"{top}/fd/{name}", "rb") as file:
                     about = json.load(file)
                 init = psutil.Process(about["init"])
-                if os.path.realpath(about["state"] or "/") == home and supervisor in init.parents():
+                if os.path.realpath(about["state"] or "/") == home and init.pid in inits:
                     found.append(Running(match[1], about, init))
     return found

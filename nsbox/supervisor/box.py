@@ -25,9 +25,11 @@ from nsbox.supervisor import moulds, polling, remedies
 from nsbox.supervisor.command import KILL_DEADLINE, Command
 from nsbox.supervisor.gateway import Link
 from nsbox.supervisor.host import Host
+from nsbox.supervisor.initline import InitLine, Letter
 from nsbox.supervisor.limits import Limits
 from nsbox.supervisor.loop import Loop, Scope
 from nsbox.supervisor.outbox import Outbox
+from nsbox.supervisor.remedies import step
 from nsbox.supervisor.violations import Violations
 from nsbox.supervisor.witness import Witness
 
@@ -56,7 +58,8 @@ class Box:
         self._isolated = bool(self.plan["namespaces"])
         self.scope = Scope(loop, self.on_error)
         self.outbox = Outbox(loop, caller)
-        self.witness = Witness(self.plan, request["witness"], self._tell_of)
+        keep = partial(host.backlog.add, loop)
+        self.witness = Witness(self.plan, request["witness"], self._tell_of, keep)
         self.cgroup = Cgroup.of_sandbox(host.layout, self.plan["id"])
         self.limits = Limits(self.plan, host.layout, self.cgroup)
         self.violations = Violations(self.plan["response"], self.witness, self._on_escape)
@@ -64,16 +67,15 @@ class Box:
         self.commands: dict[int, Command] = {}  # until their last process is gone
         self.is_ready = False
         self._network_is_up = not self.plan["network"]
-        self._init: Channel | None = None
+        self._init = InitLine(loop, self.scope, self._on_init, self._on_init_lost)
+        self._moulded = False
         self.pid: int | None = None  # init's
         self._pidfd: int | None = None
         self._proc: int | None = None
-        self._for_init: list[tuple[object, list[int]]] | None = []  # until it is cloned
         self._answer: tuple[str, Any] | None = None
         self._answered = False
 
     def start(self) -> None:
-        self.scope.watch(self._caller.fileno(), self._on_caller)
         self.scope.call(self._launch)
 
     def abandon(self) -> None:
@@ -82,7 +84,8 @@ class Box:
         self.outbox.give_up()
 
     def fail(self, message: str, kind: str = "error") -> None:
-        self.settle(kind, (message, any(c.may_have_run for c in self.commands.values())))
+        ordered = (each.number for each in self.commands.values() if each.may_have_run)
+        self.settle(kind, (message, any(map(self._init.may_have_started, ordered))))
 
     def on_error(self, error: Exception) -> None:
         self.fail(explain(error), "no overlay" if isinstance(error, OverlayError) else "error")
@@ -128,45 +131,57 @@ class Box:
     # Setting up
 
     def _launch(self) -> None:
-        plan, lasting = self.plan, self._request["lasting"]
+        plan = self.plan
+        self.scope.watch(self._caller.fileno(), self._on_caller)
         self.scope.after("setup", _SETUP_DEADLINE, lambda: self.fail("the set-up timed out"))
         # A command makes the cgroup namespace itself, once it is in its cgroup.
-        flags = sum(NAMESPACES[name] for name in plan["namespaces"] if name != "cgroup")
-        self._init, init_end = Channel.pair()
-        view = self.limits.view() if plan["show_cgroup"] else []
-        root, moulded = [*plan["root"], *view], False
-        try:
-            if plan["shares_nothing"] and not (lasting or self._request["order"]):
-                shared, own = moulds.split(plan["root"], view)
-                moulded = self.host.moulds.clone(self.loop, plan, shared, flags, init_end)
-            if moulded:
-                root = own
-            else:
-                self.host.clone(flags, plan["uid"], plan["gid"], init_end)
-        finally:
-            init_end.close()
-        self.scope.watch(self._init.fileno(), self._on_init)
+        self._flags = sum(NAMESPACES[name] for name in plan["namespaces"] if name != "cgroup")
+        self._view = self.limits.view() if plan["show_cgroup"] else []
+        self._root = [*plan["root"], *self._view]  # what is left for init to build
+        may_mould = plan["shares_nothing"] and not self._request["lasting"]
+        self._init.open(self._clone_in_mould if may_mould else self._clone, self._clone_again)
 
         # The launcher is cloning meanwhile.
         self._begin()
         if plan["network"]:
             self.link = Link(self.host.gateways, plan["network"], self.scope, self.violations)
-        self.limits.apply(self._isolated, lasting)
+        self.limits.apply(self._isolated, self._request["lasting"])
+        self._init.give_job(self._job_letters())
+        self._populate()
+
+    def _clone(self, end: Channel) -> Channel:
+        return self.host.clone(self._flags, self.plan["uid"], self.plan["gid"], end)
+
+    def _clone_in_mould(self, end: Channel) -> Channel:
+        shared, own = moulds.split(self.plan["root"], self._view)
+        ahead = not self._request["order"]
+        if mould := self.host.moulds.clone(self.loop, self.plan, shared, self._flags, end, ahead):
+            self._root, self._moulded = own, True
+        return mould or self._clone(end)
+
+    def _clone_again(self) -> None:
+        self._init.open(self._clone, self._clone_again)
+        if self._moulded:
+            self._root, self._moulded = [*self.plan["root"], *self._view], False
+            self._init.give_job(self._job_letters())
+
+    def _job_letters(self) -> list[Letter]:
         fds: list[int] = []
         try:
-            if lasting:
-                self.cgroup.open_entries(fds)
+            if self._request["lasting"]:
+                with step("open the cgroup"):
+                    self.cgroup.open_entries(fds)
             cgroups = len(fds)
-            self.host.identity.open_trees(root, plan["stage"], fds)
+            with step("open the binds and the workspace's stage"):
+                self.host.identity.open_trees(self._root, self.plan["stage"], fds)
         except BaseException:
             close_all(fds)
             raise
-        self.tell_init(self._job(root, moulded, cgroups, len(fds) - cgroups), fds[:MAX_FDS])
-        for first in range(MAX_FDS, len(fds), MAX_FDS):
-            self.tell_init(None, fds[first : first + MAX_FDS])
-        self._populate()
+        job, rest = self._job(self._root, cgroups, len(fds) - cgroups), fds[MAX_FDS:]
+        more = [(None, rest[first : first + MAX_FDS]) for first in range(0, len(rest), MAX_FDS)]
+        return [(job, fds[:MAX_FDS]), *more]
 
-    def _job(self, root: list[wire.Op], moulded: bool, cgroups: int, trees: int) -> wire.Job:
+    def _job(self, root: list[wire.Op], cgroups: int, trees: int) -> wire.Job:
         plan, limits = self.plan, self.limits
         return {
             "isolated": self._isolated,
@@ -178,7 +193,7 @@ class Box:
             "gid": plan["gid"],
             "hostname": plan["hostname"],
             "root": [*root, *plan["masks"]],
-            "moulded": moulded,
+            "moulded": self._moulded,
             "hidden": plan["hidden"],
             "stage": plan["stage"],
             "quota": (plan["limits"]["max_total_size"], plan["limits"]["max_inodes"]),
@@ -191,28 +206,21 @@ class Box:
 
     def tell_init(self, message: object, fds: list[int] | None = None) -> None:
         """Takes over `fds`."""
-        if self._for_init is not None:
-            self._for_init.append((message, fds or []))
-        else:
-            self._to_init.send(message, fds or [])
+        self._init.send(message, fds or [])
 
     # Running
 
     def _on_caller(self) -> None:
         try:
-            message, fds = self._caller.receive()
+            with step("hear the caller"):
+                message, fds = self._caller.receive()
         except EOFError:
             self._on_hang_up()
         else:
             self._on_request(message, fds)
 
-    def _on_init(self) -> None:
-        assert self._init
-        try:
-            (kind, number, *fields), fds = self._init.receive_report()
-        except EOFError:
-            self._on_init_lost()
-            return
+    def _on_init(self, report: list[str], fds: list[int]) -> None:
+        kind, number, *fields = report
         if number != "0":
             if command := self.commands.get(int(number)):
                 command.on_report(kind, fields, fds)
@@ -220,10 +228,7 @@ class Box:
                 close_all(fds)
         elif kind == "cloned":  # and so has its user's ids mapped
             (self._pidfd,), self.pid = fds, int(fields[0])
-            self._to_init = Outbox(self.loop, self._init)
-            waiting, self._for_init = self._for_init or [], None
-            for message in waiting:
-                self.tell_init(*message)
+            self._init.on_cloned()
             self.witness.publish(self.pid)
         elif kind == "network" and self.link:
             self.link.start(fields, fds, self._on_network)
@@ -235,9 +240,9 @@ class Box:
         elif kind == "failed":
             for command in self.commands.values():
                 command.may_have_run &= command.began is not None
-            step, subject, code, cause = fields
-            failure = OverlayError if step == OVERLAY_STEP else SetupError
-            raise failure(remedies.explain(step, subject, int(code), cause))
+            name, subject, code, cause = fields
+            failure = OverlayError if name == OVERLAY_STEP else SetupError
+            raise failure(remedies.explain(name, subject, int(code), cause))
         else:
             self._on_report(kind, fields)
 
@@ -293,12 +298,7 @@ class Box:
             self.kill_init()
         else:  # there, killing init would leave the command's children behind
             self.scope.after("kill", KILL_DEADLINE, self.kill_init)
-        for _, fds in self._for_init or ():
-            close_all(fds)
-        if self._for_init is None:
-            self._to_init.give_up()
-        if self._init:
-            self._init.close()  # on which init exits by itself
+        self._init.close()
         if self._proc is not None:
             os.close(self._proc)
         if kind == "result":  # the command's tree is gone, so this need not wait for init's exit

@@ -61,12 +61,15 @@ class Command:
 
     def prepare(self, stdio: wire.Stdio, task: wire.Task | None) -> None:
         box = self._box
-        self._meter.arm()
-        fds, wiring = self.streams.open(stdio, box.host.identity)
+        with remedies.step("watch the cgroup's memory"):
+            self._meter.arm()
+        with remedies.step("make the standard streams"):
+            fds, wiring = self.streams.open(stdio, box.host.identity)
         pipes = len(fds)
         try:
-            self.cgroup.open_entries(fds)
-        except OSError:
+            with remedies.step("open the cgroup"):
+                self.cgroup.open_entries(fds)
+        except BaseException:
             close_all(fds)
             raise
         tag = f"/{box.cgroup.name}/{self.cgroup.name}".encode() if self.cgroup.members else b""
@@ -116,13 +119,15 @@ class Command:
         # Before init has the order, so that a log that cannot be written keeps it from starting.
         limits = {name: value for name, (value, by) in self._enforced().items() if by}
         about = {} if self._alone else order["about"]
+        if not self._alone:
+            with remedies.step("read the cgroup"):
+                self._meter.share_pids(box.cgroup)
         box.witness.record("SANDBOX_ENTERED", **self._label, **about, limits=limits)
         self.may_have_run = True
-        if not self._alone:
-            self._meter.share_pids(box.cgroup)
         box.violations.watchers.append(self.findings)
         box.tell_init(("start", self.number, order["argv"], order["env"], order["cwd"]))
-        self.streams.attach(order["stdio"], order["max_output"])
+        with remedies.step("connect the standard streams"):
+            self.streams.attach(order["stdio"], order["max_output"])
         for early in self._early_signals:
             self.forward(*early)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _socket
+import errno
 import json
 import os
 import select
@@ -16,6 +17,7 @@ from nsbox.errors import PolicyError, SetupError
 from nsbox.helper import Helper
 from nsbox.network.ledger import Ledger
 from nsbox.supervisor.loop import Scope
+from nsbox.supervisor.remedies import step
 
 _EVENTS = "NETWORK_ALLOWED", "NETWORK_DENIED", "DNS_QUERY"
 _MORE_THAN_FIT = 4096  # reports in a channel
@@ -40,16 +42,19 @@ class Gateways:
 
     def __init__(self) -> None:
         self._helper: Helper | None = None
-        self._pidfd = -1
 
     def running(self, libraries: dict[str, str]) -> Helper:
         if self._helper and self._helper.channel.hung_up(0):
             self.close()
         if not self._helper:
-            self._helper = Helper("network", {})
-            self._pidfd = os.pidfd_open(self._helper.pid)
-            with suppress(ConnectionError):  # each link finds that out
-                self._helper.channel.send(libraries)
+            with step("start the network gateway"):
+                self._helper = Helper("network", {})
+                try:
+                    with suppress(ConnectionError):  # each link finds that out
+                        self._helper.channel.send(libraries)
+                except OSError:
+                    self.close()
+                    raise
         return self._helper
 
     def death_of(self, helper: Helper) -> SetupError:
@@ -60,9 +65,7 @@ class Gateways:
         """The supervisor is exiting."""
         if helper := self._helper:
             self._helper = None
-            with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
-            os.close(self._pidfd)
+            os.kill(helper.pid, signal.SIGKILL)  # a child keeps its pid until it is reaped
             helper.stop()
             helper.close()
 
@@ -93,8 +96,9 @@ class Link:
             for port in self._spec["publish"]:
                 fds.append(_listen_on_host(port))
             roles = [*facts, *["publish"] * len(self._spec["publish"])]
-            self._channel, self._their_end = Channel.pair()
-            self._channel.send((self._spec, roles), fds)
+            with step("reach the network gateway"):
+                self._channel, self._their_end = Channel.pair()
+                self._channel.send((self._spec, roles), fds)
         finally:
             close_all(fds)
         if self._spec["mode"] != "none":
@@ -129,7 +133,9 @@ class Link:
         except BlockingIOError:
             self._scope.after("gateway", _RETRY, self._hand_over)
             return
-        except OSError:
+        except OSError as error:
+            if not isinstance(error, ConnectionError) and error.errno != errno.EBADF:
+                raise SetupError(f"cannot reach the network gateway: {error.strerror}") from None
             raise self._gateways.death_of(self._helper) from None
         self._their_end.close()
         self._their_end = None

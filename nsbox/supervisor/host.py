@@ -10,9 +10,13 @@ from nsbox.cgroups.group import sweep
 from nsbox.channel import Channel
 from nsbox.errors import SetupError
 from nsbox.helper import Helper, start_launcher
+from nsbox.supervisor.backlog import Backlog
 from nsbox.supervisor.gateway import Gateways
 from nsbox.supervisor.identity import Identity
 from nsbox.supervisor.moulds import Moulds
+from nsbox.supervisor.remedies import step
+
+_START_TRIES = 3
 
 
 class Host:
@@ -20,19 +24,31 @@ class Host:
         """`launcher` may still be starting."""
         self.identity = identity
         self._cgroup_parent = cgroup_parent
-        self.gateways = Gateways()
+        self._in_scope = False
+        self.gateways, self.backlog = Gateways(), Backlog()
         self.moulds = Moulds(self.identity, self.clone)
         self._adopt(launcher)
 
-    def clone(self, flags: int, uid: int, gid: int, init_end: Channel) -> None:
-        """Have the launcher start an init that talks over `init_end`."""
+    def clone(self, flags: int, uid: int, gid: int, init_end: Channel) -> Channel:
+        """Have the launcher start an init that talks over `init_end`. Returns its own channel."""
         request = flags, (uid, self.identity.uid), (gid, self.identity.gid)
+        if self._launcher.channel.fileno() < 0:  # it has died, and another could not be started
+            self._replace_launcher()
         try:
             self._launcher.channel.send(request, [init_end.fileno()])
         except ConnectionError:
-            self.close()
-            self._adopt(start_launcher())
-            self._launcher.channel.send(request, [init_end.fileno()])
+            self._replace_launcher()
+            with suppress(ConnectionError):  # the sandbox finds that out, and asks again
+                self._launcher.channel.send(request, [init_end.fileno()])
+        return self._launcher.channel
+
+    def _replace_launcher(self) -> None:
+        self.close()
+        with step("start the launcher"):
+            if self._in_scope:  # which has gone with it
+                self._adopt(start_launcher())
+            else:
+                self._launcher = _ready_in_the_end(start_launcher())
 
     def facts(self) -> dict[str, object]:
         """What the caller is told on starting."""
@@ -44,17 +60,19 @@ class Host:
         }
 
     def close(self) -> None:
-        self._launcher.stop()
-        self._launcher.close()
+        if self._launcher.channel.fileno() >= 0:
+            self._launcher.stop()
+            self._launcher.close()
 
     def _adopt(self, launcher: Helper) -> None:
         self.layout = cgroup_layout.discover(self._cgroup_parent)
         wants_scope = self._cgroup_parent is None and not self.layout.complete
         if wants_scope and self._start_in_scope():
+            self._in_scope = True
             launcher.stop()
             launcher.close()
         else:
-            self._launcher = _ready(launcher)
+            self._launcher = _ready_in_the_end(launcher)
         sweep([home.path for home in self.layout.homes])
 
     def _start_in_scope(self) -> bool:
@@ -97,6 +115,15 @@ def _runtime_folder() -> str:
         if os.stat(named).st_uid == os.geteuid():
             return named
     return f"/run/user/{os.geteuid()}"
+
+
+def _ready_in_the_end(helper: Helper) -> Helper:
+    """It may be killed while it starts."""
+    for _ in range(_START_TRIES - 1):
+        with suppress(SetupError):
+            return _ready(helper)
+        helper = start_launcher()
+    return _ready(helper)
 
 
 def _ready(helper: Helper) -> Helper:

@@ -28,10 +28,11 @@ def _id_ranges(kind: str) -> list[tuple[int, ...]]:
     return [tuple(map(int, line.split())) for line in lines]
 
 
-def _unused_id(kind: str, look_up: Callable[[int], object]) -> int:
+def _unused_id(kind: str, pid: int, look_up: Callable[[int], object]) -> int:
     ranges = [range(first, first + count) for first, _, count in _id_ranges(kind)]
-    # An id for each supervisor, so that sandboxes of different callers share no per-user quota.
-    candidates = [_UNUSED_IDS + os.getpid()]
+    # An id for each caller, so that their sandboxes share no per-user quota. Not for each
+    # supervisor: a stage is given to this id before it is known that the supervisor still lives.
+    candidates = [_UNUSED_IDS + pid]
     candidates += [id_ for ids in ranges for id_ in ids[:-100:-1]]  # a container has fewer ids
     for id_ in candidates:
         if id_ not in (0, 65534, 65535) and any(id_ in ids for ids in ranges):
@@ -43,7 +44,7 @@ def _unused_id(kind: str, look_up: Callable[[int], object]) -> int:
 
 
 class Identity:
-    def __init__(self) -> None:
+    def __init__(self, caller: int | None = None) -> None:
         self.uid, self.gid = os.geteuid(), os.getegid()
         # Root in a namespace that maps only one user, to an ordinary one, is that ordinary user.
         ranges = _id_ranges("uid")
@@ -52,8 +53,8 @@ class Identity:
         )
         self._mappings: dict[tuple[int, int], int] = {}
         if self.is_root:
-            self.uid = _unused_id("uid", pwd.getpwuid)
-            self.gid = _unused_id("gid", grp.getgrgid)
+            self.uid = _unused_id("uid", caller or os.getpid(), pwd.getpwuid)
+            self.gid = _unused_id("gid", caller or os.getpid(), grp.getgrgid)
             try:
                 os.setgroups([])
             except OSError as error:
@@ -130,7 +131,10 @@ class Identity:
                 parent.send(error.strerror)
 
         with _child(["mount"] if self.is_root else ["user", "mount"], mount) as (_, child):
-            cause, fds = child.receive()
+            try:
+                cause, fds = child.receive()
+            except EOFError:
+                cause, fds = "the process that mounts it was killed", []
         if not fds:
             raise OverlayError(f"cannot mount an overlay: {cause}")
         return fds

@@ -17,6 +17,7 @@ from nsbox.errors import SetupError
 from nsbox.supervisor.box import Box, explain
 from nsbox.supervisor.command import KILL_DEADLINE, Command
 from nsbox.supervisor.outbox import Outbox
+from nsbox.supervisor.remedies import step
 from nsbox.supervisor.streams import CAPTURING
 
 if TYPE_CHECKING:
@@ -41,8 +42,9 @@ class Lasting(Box):
         self.witness.created({"lasting": True})
 
     def _on_ready(self) -> None:
-        for member in self.cgroup.members:
-            member.subdivide()
+        with step("set up the cgroup"):
+            for member in self.cgroup.members:
+                member.subdivide()
         self.witness.standing = len(self.witness.warnings)
         self.outbox.send(("ready", {"fallback": self.limits.fallback_warning()}))
         if lifetime := self._request["expires"]:
@@ -192,7 +194,9 @@ class Lasting(Box):
         self._asking.append(channel)
         self.plan["stage"] = stage
         source = next(op[2] for op in self.plan["root"] if op[0] == "bind" and op[4] == "stage")
-        self.tell_init(("mount", 0, stage), self.host.identity.open_stage(source, stage))
+        with step("open the workspace's stage"):
+            trees = self.host.identity.open_stage(source, stage)
+        self.tell_init(("mount", 0, stage), trees)
 
     def _on_report(self, kind: str, fields: list[str]) -> None:
         _reply(self._asking.pop(0), ("held" if kind == "held" else "done", fields))

@@ -22,7 +22,7 @@ def main(fd: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     (caller_pid, cgroup_parent), _ = caller.receive()
     try:
-        identity = Identity()  # which drops root's groups, before the launcher can inherit them
+        identity = Identity(caller_pid)  # it drops root's groups before the launcher inherits them
         launcher = start_launcher()
         gc.disable()  # all that the imports make is kept
         from nsbox.supervisor.host import Host
@@ -39,6 +39,7 @@ def main(fd: int) -> None:
         caller.send(("ready", host.facts()))
         server.serve()
     finally:
+        host.backlog.flush()
         host.gateways.close()
         host.close()
     os._exit(0)  # the caller is waiting, and nothing is left to finalize

@@ -1,15 +1,18 @@
 """Moulds: launchers that have built the part of a root that is the same for each sandbox.
 
-A sandbox that is prepared ahead, and shares nothing, is cloned from one and mounts only the rest.
+A sandbox that shares nothing is cloned from one, and mounts only the rest. A mould is made once a
+sandbox is prepared ahead, or is like one that was asked for just before.
 """
 
 from __future__ import annotations
 
 import marshal
 from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
 from nsbox.channel import MAX_FDS, Channel, close_all
+from nsbox.errors import SetupError
 from nsbox.linux.process import NAMESPACES
 from nsbox.supervisor.identity import Identity
 from nsbox.supervisor.loop import Loop
@@ -39,22 +42,27 @@ def split(root: list[Op], view: list[Op]) -> tuple[list[Op], list[Op]]:
 
 
 class Moulds:
-    def __init__(self, identity: Identity, clone: Callable[..., None]) -> None:
+    def __init__(self, identity: Identity, clone: Callable[..., object]) -> None:
         self._identity, self._clone = identity, clone
         self._channels: dict[bytes, Channel] = {}
+        self._asked: set[bytes] = set()
 
-    def clone(self, loop: Loop, plan: Plan, shared: list[Op], flags: int, end: Channel) -> bool:
-        """Returns whether a mould has taken the request."""
+    def clone(
+        self, loop: Loop, plan: Plan, shared: list[Op], flags: int, end: Channel, ahead: bool
+    ) -> Channel | None:
+        """Returns the channel of the mould that has taken the request, if one has."""
         ids = plan["uid"], plan["gid"]
         key = marshal.dumps((ids, plan["stamp"], shared), 2)
-        if key not in self._channels:
-            self._make(loop, key, ids, shared)
-            return False  # rather than wait for it
-        try:
-            self._channels[key].send((flags, (ids[0],) * 2, (ids[1],) * 2), [end.fileno()], False)
-        except OSError:
-            return False
-        return True
+        with suppress(OSError, SetupError):  # the launcher is asked instead
+            if mould := self._channels.get(key):
+                mould.send((flags, (ids[0],) * 2, (ids[1],) * 2), [end.fileno()], False)
+                return mould
+            if ahead or key in self._asked:
+                self._make(loop, key, ids, shared)  # this sandbox does not wait for it
+            else:
+                self._asked.add(key)
+                loop.after(_LIFE, lambda: self._asked.discard(key))
+        return None
 
     def _make(self, loop: Loop, key: bytes, ids: tuple[int, int], shared: list[Op]) -> None:
         trees: list[int] = []
@@ -62,10 +70,11 @@ class Moulds:
         self._channels[key] = ours
         loop.after(_LIFE, lambda: self._channels.pop(key).close())
         try:
-            self._identity.open_trees(shared, None, trees)
-            if len(trees) <= MAX_FDS:
-                self._clone(NAMESPACES["user"] | NAMESPACES["mount"], *ids, theirs)
-                ours.send((ids, shared), trees)
+            with closing(theirs):
+                self._identity.open_trees(shared, None, trees)
+                if len(trees) <= MAX_FDS:
+                    # First, or a failure would leave a mould that takes a request for its plan.
+                    ours.send((ids, shared), trees)
+                    self._clone(NAMESPACES["user"] | NAMESPACES["mount"], *ids, theirs)
         finally:
-            theirs.close()
             close_all(trees)

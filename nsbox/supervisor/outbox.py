@@ -1,22 +1,29 @@
-"""Messages to a caller that may be busy or stopped, which the supervisor never waits for."""
+"""Messages to a caller or an init that may be busy or stopped, and that is never waited for."""
 
 from __future__ import annotations
 
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from nsbox.channel import Channel, close_all
 from nsbox.supervisor.loop import Loop
 
 
 class Outbox:
-    def __init__(self, loop: Loop, channel: Channel) -> None:
-        self._loop, self._channel = loop, channel
+    """Once a message could not be sent, no later one is."""
+
+    def __init__(
+        self, loop: Loop, channel: Channel, on_failure: Callable[[OSError], None] | None = None
+    ) -> None:
+        """Without `on_failure` the peer is a caller, who gets an error in place of the message."""
+        self._loop, self._channel, self._on_failure = loop, channel, on_failure
+        self.lost: list[object] = []  # kept only with `on_failure`
         self._queue: deque[tuple[object, list[int]]] = deque()
         self._waiting_on: int | None = None  # a copy, as epoll takes each descriptor once
         self._when_empty: Callable[[], None] | None = None
-        self._deaf = False
+        self._deaf = self._broken = False
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
         """Takes over `fds`."""
@@ -37,16 +44,16 @@ class Outbox:
     def _flush(self) -> None:
         while self._queue:
             try:
-                self._channel.send(*self._queue[0], wait=False)
-            except BlockingIOError:
-                if not self._deaf:
-                    if self._waiting_on is None:
-                        self._waiting_on = os.dup(self._channel.fileno())
-                        self._loop.watch(self._waiting_on, self._flush, writable=True)
+                if not (self._broken or self._send_first()):
                     return
-            except OSError:  # it is gone
-                pass
-            close_all(self._queue.popleft()[1])
+            except OSError as error:
+                self._broken = True
+                if not isinstance(error, ConnectionError | BlockingIOError):  # gone, or going
+                    (self._on_failure or self._tell_caller)(error)
+            message, fds = self._queue.popleft()
+            close_all(fds)
+            if self._broken and self._on_failure:
+                self.lost.append(message)
         if self._waiting_on is not None:
             self._loop.unwatch(self._waiting_on)
             os.close(self._waiting_on)
@@ -55,3 +62,23 @@ class Outbox:
             self._when_empty = None
             self._channel.close()
             then()
+
+    def _send_first(self) -> bool:
+        """False if it has to wait for room."""
+        try:
+            self._channel.send(*self._queue[0], wait=False)
+        except BlockingIOError:
+            if self._deaf:
+                raise
+            if self._waiting_on is None:
+                self._waiting_on = os.dup(self._channel.fileno())
+                self._loop.watch(self._waiting_on, self._flush, writable=True)
+            return False
+        return True
+
+    def _tell_caller(self, error: OSError) -> None:
+        with suppress(OSError):
+            why = f"the supervisor cannot send its answer: {error.strerror}"
+            self._channel.send(("error", (why, True)), wait=False)
+        with suppress(OSError):
+            self._channel.finish()

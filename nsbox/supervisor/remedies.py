@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from nsbox import folders
+from nsbox.errors import SetupError
 from nsbox.launcher.steps import APPARMOR_STEP, SELINUX_STEP
 from nsbox.linux.kernelfs import read_optional
 
@@ -25,6 +28,15 @@ CGROUP = (
     "run nsbox as root or in a systemd login session, "
     "name a delegated cgroup with --cgroup-parent, or see `nsbox doctor`"
 )
+
+
+@contextmanager
+def step(name: str) -> Iterator[None]:
+    """The supervisor's counterpart of `launcher.steps.step`."""
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(explain(name, "", error.errno or 0, error.strerror or "")) from error
 
 
 def explain(step: str, subject: str, code: int, cause: str) -> str:
@@ -65,6 +77,8 @@ def _remedy(step: str, code: int) -> str | None:
         return "the loaded policy has no such label"
     if step == "load the seccomp filter" and code == errno.EBUSY:
         return "the kernel allows one seccomp listener, and the sandbox around nsbox has it"
+    if code in (errno.EMFILE, errno.ETOOMANYREFS):
+        return "run fewer sandboxes at once, or raise the limit on open files (ulimit -Hn)"
     if code == errno.ENOSYS:
         return "nsbox needs Linux 5.15 or later, with no outer filter on the new mount calls"
     return None

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import os
 import signal
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from nsbox.channel import Channel
-from nsbox.supervisor.box import Box
+from nsbox.supervisor.box import Box, explain
 from nsbox.supervisor.host import Host
 from nsbox.supervisor.loop import Loop
+from nsbox.supervisor.remedies import step
 from nsbox.supervisor.single import Single
+
+if TYPE_CHECKING:
+    from nsbox import wire
 
 
 class _Request:
@@ -24,19 +30,24 @@ class _Request:
 
     def _on_plan(self) -> None:
         try:
-            request, _ = self._caller.receive()
-        except (EOFError, OSError):
+            with step("take the request"):
+                box = self._make_box(self._caller.receive()[0])
+        except Exception as error:  # one run's fault must not end the others
+            with suppress(OSError):
+                self._caller.send(("error", (explain(error), False)), wait=False)
             self.abandon()
             return
         self._leave()
+        self._active.add(box)
+        box.start()
+
+    def _make_box(self, request: wire.Request) -> Box:
         kind: type[Box] = Single
         if request["lasting"]:
             from nsbox.supervisor.lasting import Lasting
 
             kind = Lasting
-        box = kind(self._loop, self._host, self._caller, self._active.discard, request)
-        self._active.add(box)
-        box.start()
+        return kind(self._loop, self._host, self._caller, self._active.discard, request)
 
     def abandon(self) -> None:
         self._leave()

@@ -9,13 +9,14 @@ import signal
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from nsbox import endings
 from nsbox.audit import preview, quarantine
 from nsbox.audit.log import Chain, Record, now
 from nsbox.errors import SetupError
+from nsbox.supervisor.remedies import step
 from nsbox.text import printable
 
 if TYPE_CHECKING:
@@ -24,13 +25,22 @@ if TYPE_CHECKING:
 _MOST_SIGNALS = 100
 _TRACE = 5000  # the latest records, for the quarantine
 _AUTH_CRITICAL = 4 * 8 + 2
+# What these record happens only if they are written. The others record what has happened anyway.
+_PERMITS = "SANDBOX_CREATED", "APPROVAL", "SANDBOX_ENTERED"
 
 
 class Witness:
     """While the command can run, an event that cannot be written raises, which ends the run."""
 
-    def __init__(self, plan: wire.Plan, spec: wire.Witness, tell: Callable[[Record], None]) -> None:
-        self._plan, self._spec, self._tell = plan, spec, tell
+    def __init__(
+        self,
+        plan: wire.Plan,
+        spec: wire.Witness,
+        tell: Callable[[Record], None],
+        keep: Callable[[Chain], None],
+    ) -> None:
+        """`keep` takes the chain when it has records that have to be written later."""
+        self._plan, self._spec, self._tell, self._keep = plan, spec, tell, keep
         self._began = time.monotonic()
         self._trace: deque[Record] = deque(maxlen=_TRACE)
         self._deferred: list[tuple[str, dict[str, Any]]] = []
@@ -45,10 +55,22 @@ class Witness:
 
     def record(self, event: str, **details: Any) -> None:
         events, self._deferred = [*self._deferred, (event, details)], []
-        for record in self.chain.add_all(events):
-            self._trace.append(record)
-            if self._spec["tell_caller"]:
-                self._tell(record)
+        if event in _PERMITS:
+            self._remember(self.chain.add_all(events))
+            return
+        records = self.chain.queue(events)
+        try:
+            self.chain.flush()
+        except SetupError:
+            self._keep(self.chain)
+            raise
+        finally:
+            self._remember(records)
+
+    def _remember(self, records: list[Record]) -> None:
+        self._trace += records
+        for record in records if self._spec["tell_caller"] else ():
+            self._tell(record)
 
     def _note(self, defer: bool, event: str, **details: Any) -> None:
         """`defer` if another record follows at once, so that one write takes both."""
@@ -79,7 +101,8 @@ class Witness:
 
     def created(self, about: dict[str, Any], defer: bool = False) -> None:
         self._about = {**self._spec["about"], **about, "supervisor": os.getpid()}
-        self._marker = os.memfd_create(f"nsbox-{self._plan['id']}")
+        with step("register the sandbox for the audit log"):
+            self._marker = os.memfd_create(f"nsbox-{self._plan['id']}")
         self._note(defer, "SANDBOX_CREATED", **self._about)
         for details in self._spec["approved"]:
             self._note(defer, "APPROVAL", **details)
@@ -88,14 +111,16 @@ class Witness:
         """The marker's name tells `audit verify` that this runs, and its content `nsbox ps`."""
         if self._marker is not None and init and self._about:
             facts = {"init": init, "state": self._spec["state"], "timestamp": now()}
-            os.write(self._marker, json.dumps(self._about | facts).encode())
+            with suppress(OSError):  # the command may be running by now
+                os.write(self._marker, json.dumps(self._about | facts).encode())
             self._about = {}
 
     def signal(self, number: int, source: str, **label: Any) -> None:
         self._signals += source == "forwarded"
         if source != "forwarded" or self._signals <= _MOST_SIGNALS:
             name = next((each.name for each in signal.Signals if each == number), str(number))
-            self.record("SIGNAL", signal=int(number), name=name, source=source, **label)
+            facts = {"signal": int(number), "name": name, "source": source}
+            self._note(source == "fatal", "SIGNAL", **facts, **label)
 
     def masked(self, text: str) -> str:
         """For what a sandbox could have copied from its environment."""
@@ -103,7 +128,7 @@ class Witness:
 
     def blocked(self, violation: dict[str, Any], counted: tuple[int, int | None] | None) -> None:
         facts = {key: violation[key] for key in ("type", "severity", "description", "hint")}
-        self.record("SYSCALL_BLOCKED", **facts, **violation["details"])
+        self._note(bool(counted), "SYSCALL_BLOCKED", **facts, **violation["details"])
         if counted:
             name, (count, threshold) = violation["details"]["syscall"], counted
             self.record("POLICY_VIOLATION", **facts, syscall=name, count=count, threshold=threshold)
@@ -138,13 +163,8 @@ class Witness:
         limits = [*outcome["hit"], *(["tmpfs"] if outcome["full"] else [])]
         for limit in limits + ([ended_by] if ended_by and status != "violation" else []):
             value = outcome["enforced"].get(limit, [None])[0]
-            self.record(
-                "RESOURCE_LIMIT_EXCEEDED",
-                limit=limit,
-                value=value,
-                fatal=limit == ended_by,
-                **label,
-            )
+            about = {"limit": limit, "value": value, "fatal": limit == ended_by}
+            self._note(True, "RESOURCE_LIMIT_EXCEEDED", **about, **label)
         if os.WIFSIGNALED(wait_status):
             self.signal(os.WTERMSIG(wait_status), "fatal", **label)
         blocked = [

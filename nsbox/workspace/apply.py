@@ -11,13 +11,14 @@ import os
 import stat
 from contextlib import suppress
 
+from nsbox import state
 from nsbox.workspace import copying, stages
 from nsbox.workspace.folder import ABSENT, Folder, ancestors, is_dir
 from nsbox.workspace.scan import CONFLICT
 from nsbox.workspace.store import ChangeSet, Step, signature
 
 THROUGH_A_LINK = "a link has taken the place of a folder above it"
-_NO_ROOM = errno.ENOSPC, errno.EDQUOT
+_PASSING = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM
 
 
 class _ConflictError(Exception):
@@ -27,7 +28,7 @@ class _ConflictError(Exception):
 def carry_out(changes: ChangeSet, force: bool, last_try: bool) -> None:
     """Leaves in `changes.steps` those that were not applied. `force` overwrites conflicts.
 
-    Raises OSError if the disk is full, and PermissionError unless this is the `last_try`.
+    Raises OSError on a shortage that may pass, and PermissionError unless this is the `last_try`.
     """
     with Folder(changes.files) as stage, Folder(changes.workspace) as host:
         applier = _Applier(changes, stage, host, force)
@@ -72,7 +73,7 @@ class _Applier:
         except _ConflictError:
             return CONFLICT
         except OSError as error:
-            if error.errno in _NO_ROOM or (isinstance(error, PermissionError) and not last_try):
+            if error.errno in _PASSING or (isinstance(error, PermissionError) and not last_try):
                 raise
             above = (self._host.stat(path) for path in ancestors(step.path))
             if error.errno in ABSENT and any(i and stat.S_ISLNK(i.st_mode) for i in above):
@@ -156,7 +157,7 @@ class _Applier:
                     dst_dir_fd=folder,
                     follow_symlinks=False,
                 )
-        elif stat.S_ISREG(new.st_mode) and (fd := _nameless_file(folder)) is not None:
+        elif stat.S_ISREG(new.st_mode) and (fd := state.nameless_file(folder)) is not None:
             try:
                 copying.fill(fd, self._stage, path, new, self._owners)
                 os.link(f"/proc/self/fd/{fd}", self._draft if replace else name, dst_dir_fd=folder)
@@ -167,12 +168,3 @@ class _Applier:
         else:
             copying.create((folder, self._draft), self._stage, path, new, self._owners)
         os.rename(self._draft, name, src_dir_fd=folder, dst_dir_fd=folder)
-
-
-def _nameless_file(folder: int) -> int | None:
-    try:
-        return os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder)
-    except OSError as error:
-        if error.errno in (errno.EOPNOTSUPP, errno.EISDIR):
-            return None
-        raise
