@@ -192,13 +192,6 @@ class Blueprint:
             self.on_event(record)
         return str(record["event_id"])
 
-    def close_chain(self, sandbox_id: str, error: str) -> None:
-        """In place of a supervisor that has died."""
-        from nsbox.audit import orphans
-
-        if self.log:
-            orphans.close(self.log, sandbox_id, error)
-
     def link_violations(
         self, sandbox_id: str, paths: Sequence[str], head: str, warnings: list[str]
     ) -> list[Violation]:

@@ -81,7 +81,7 @@ class Supervisor:
     def diagnose(self) -> str:
         """Say why a run's channel broke. If the supervisor is dead, clean up in its place."""
         if not (self.failure or self._helper.channel.hung_up(within=1)):
-            return "the supervisor dropped the run: it is out of file descriptors"
+            return "the supervisor dropped the run, most likely as it is out of file descriptors"
         with self._lock:
             if self._facts is None and self.failure is None:
                 self._await_greeting()

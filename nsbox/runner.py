@@ -200,9 +200,7 @@ class _Run:
         try:
             with connection:
                 return (yield connection) if connection.send(("order", order)) else None
-        except SetupError as error:
-            if connection.supervisor_died:
-                self._blueprint.close_chain(self._id, str(error))
+        except SetupError:
             if connection.may_have_run:
                 raise
         return None
@@ -224,6 +222,4 @@ class _Run:
             if transaction:
                 ran = connection and (connection.may_have_run or not isinstance(error, SetupError))
                 transaction.abort(started=bool(ran))
-            if connection and connection.supervisor_died:
-                blueprint.close_chain(self._id, str(error))
             raise

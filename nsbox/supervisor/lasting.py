@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import os
 import time
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -164,7 +165,7 @@ class Lasting(Box):
 
     def _tell_of_idleness(self) -> None:
         while self._awaiting and self._is_idle():
-            _reply(self._awaiting.pop(), ("done", self._orders))
+            self._reply(self._awaiting.pop(), ("done", self._orders))
 
     def discard(self, pipes: list[int]) -> None:
         """Keep reading what a background process writes, or it would die of SIGPIPE."""
@@ -199,14 +200,14 @@ class Lasting(Box):
         self.tell_init(("mount", 0, stage), trees)
 
     def _on_report(self, kind: str, fields: list[str]) -> None:
-        _reply(self._asking.pop(0), ("held" if kind == "held" else "done", fields))
+        self._reply(self._asking.pop(0), ("held" if kind == "held" else "done", fields))
 
     def on_allow(self, channel: Channel, hosts: list[str]) -> None:
         self._asking.append(channel)
         self.witness.record("APPROVAL", what="network", hosts=hosts, granted=True)
         if self.link:
             self.link.allow(hosts)
-        _reply(self._asking.pop(), ("done", []))
+        self._reply(self._asking.pop(), ("done", []))
 
     # The end
 
@@ -240,8 +241,8 @@ class Lasting(Box):
                 output = command.streams.captured()
                 self._send(command, ("result", command.outcome))
             self._send(command, ("error", (why, command.may_have_run)))
-        for channel in *self._asking, *self._awaiting:
-            _reply(channel, ("error", (why, False)))
+        for channel in *self._asking, *self._awaiting, *self._unheard():
+            self._reply(channel, ("error", (why, False)))
         close_all(list(self._discarding))
         self.witness.destroyed(output, **({} if kind == "closed" else {"error": why}))
         if kind == "closed":
@@ -249,11 +250,17 @@ class Lasting(Box):
             content |= {"warnings": self.witness.warnings, "chain_head": self.witness.chain.head}
         self.outbox.send((kind, content))
 
+    def _unheard(self) -> list[Channel]:
+        """The channels of the requests that came too late."""
+        found = []
+        with suppress(EOFError, OSError):
+            while self._caller.readable(0):
+                message, fds = self._caller.receive()
+                found += [] if message[0] == "discard" else [Channel(fds.pop())]
+                close_all(fds)
+        return found
 
-def _reply(channel: Channel, answer: object) -> None:
-    try:
-        channel.send(answer, wait=False)
-    except OSError:  # the caller has stopped waiting
-        pass
-    finally:
-        channel.close()
+    def _reply(self, channel: Channel, answer: object) -> None:
+        outbox = Outbox(self.loop, channel)
+        outbox.send(answer)
+        outbox.close(then=lambda: None)

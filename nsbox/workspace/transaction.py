@@ -78,6 +78,8 @@ class Transaction:
             baseline = perform("prepare", changes, work.locks.fd, empty)
             changes.save()
         except OSError as error:
+            with suppress(OSError):  # the next run removes a stage that has no record
+                self.drop()
             raise SetupError(
                 f"cannot stage {self._workspace} in {work.top}: {error.strerror}; "
                 "--workspace-mode direct needs no stage"
@@ -110,6 +112,7 @@ class Transaction:
 
     def drop(self) -> None:
         self._close_index()
+        self.changes.steps = []  # nothing is left to settle, even if not all can be removed
         self.changes.drop()
 
     def note_index(self, changes: ChangeSet) -> None:
@@ -123,7 +126,8 @@ class Transaction:
         self.work.locks.unmount(self._workspace)
         self._close_index()
         if self._changes and (not started or self._discard):
-            self._changes.drop()
+            with suppress(OSError):  # it would hide why the run failed, and the next run does it
+                self._changes.drop()
 
     def _close_index(self) -> None:
         if self._index is not None:
