@@ -7,6 +7,7 @@ import os
 import sys
 from pathlib import Path
 
+import bpf
 import pytest
 from support import need_program, outside
 
@@ -14,9 +15,11 @@ from nsbox.audit import log, metrics, reading
 from nsbox.batch import jobs
 from nsbox.errors import PolicyError
 from nsbox.linux import kernelfs
+from nsbox.linux.calls import MACHINE
 from nsbox.network import hosts, sniffing
 from nsbox.policy import documents
-from nsbox.seccomp import foreign
+from nsbox.seccomp import compiler, foreign, names
+from nsbox.seccomp.rules import Condition, Filter, Rule
 from nsbox.workspace import gitconfig, gitpaths, protect
 
 sys.path.append(str(Path(__file__).parent.parent / "tools"))
@@ -102,6 +105,24 @@ def test_a_process_cannot_spoil_its_counters_with_its_name(name, tmp_path):
     outside(["sh", "-c", code, name, tmp_path / "status"])
     (tmp_path / "status").write_bytes((tmp_path / "status").read_bytes().partition(b"\nPid")[0])
     assert kernelfs.counters(f"{tmp_path}/status").keys() == {"Umask", "Tgid", "Ngid"}
+
+
+def test_ranges_of_one_call_do_not_undo_each_other():
+    """libseccomp 2.5.4 merges each pair into a program that gets its first call wrong."""
+    low = Rule(("dup",), "EPERM", (Condition(0, "le", 7), Condition(1, "gt", 7)))
+    high = Rule(("dup",), "EPERM", (Condition(2, "ge", 7), Condition(0, "ge", 2**32)))
+    small, large = (
+        Rule(("dup",), "allow", (Condition(1, *c),)) for c in [("lt", 0), ("ge", 2**32)]
+    )
+    arch = bpf.X86_64 if MACHINE == "x86_64" else bpf.AARCH64
+
+    def passes(source, *calls):
+        program = bpf.Program(compiler.compile_chain((source,)), arch)
+        return [program(names.number_of("dup"), *each) == bpf.ALLOW for each in calls]
+
+    assert passes(Filter("EPERM", (small, large)), (0, 1), (0, 2**32)) == [False, True]
+    calls = (2**32 - 1, 0, 7), (2**32, 0, 7), (7, 8, 0)
+    assert passes(Filter("allow", (low, high)), *calls) == [True, False, False]
 
 
 @pytest.mark.parametrize("fields", [{"default": "\udc80"}, {"description": "\ud800"}])

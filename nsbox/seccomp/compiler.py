@@ -8,15 +8,15 @@ from typing import Any
 
 from nsbox.errors import PolicyError
 from nsbox.seccomp import PASS_PLACEHOLDER, names
-from nsbox.seccomp.rules import Condition, Filter, Rule, errno_of
+from nsbox.seccomp.rules import Condition, Filter, Rule, errno_of, guard
 
 Chain = tuple[Filter, ...]
 
 _LAUNCH_CALLS = "sendmsg", "read", "chdir", "execve", "write", "exit_group"
 _BINARY_TREE = 2
 _INSTRUCTION = struct.Struct("HBBI")
-_RETURN_ALLOW = 0x06, 0, 0, 0x7FFF_0000
-_JUMP = 0x05
+_RETURN, _JUMP = 0x06, 0x05
+_ALLOW, _UNDECIDED = 0x7FFF_0000, 0x7FF0_0000  # the second is TRACE, which no rule can ask for
 _LONGEST = 4096
 
 
@@ -32,12 +32,12 @@ def compile_chain(chain: Chain) -> bytes:
     return _within_bounds(program)
 
 
-def link(first: bytes, second: bytes) -> bytes:
-    """One program, in which whatever `first` would allow goes on to `second`."""
+def link(first: bytes, second: bytes, action: int = _ALLOW) -> bytes:
+    """One program, in which whatever `first` would answer with `action` goes on to `second`."""
     code = list(_INSTRUCTION.iter_unpack(first))
     linked = (
-        (_JUMP, 0, 0, len(code) - index - 1) if instruction == _RETURN_ALLOW else instruction
-        for index, instruction in enumerate(code)
+        (_JUMP, 0, 0, len(code) - index - 1) if each == (_RETURN, 0, 0, action) else each
+        for index, each in enumerate(code)
     )
     return _within_bounds(b"".join(_INSTRUCTION.pack(*each) for each in linked) + second)
 
@@ -50,14 +50,27 @@ def _within_bounds(program: bytes) -> bytes:
 
 @lru_cache(maxsize=64)
 def _compile(source: Filter) -> bytes:
-    library = names.library()
     # What a whitelist lacks is worth a record.
     default = _action(Rule((), source.default, severity="LOW"))
+    launch = Rule(_LAUNCH_CALLS, "allow", (Condition(5, "eq", PASS_PLACEHOLDER),))
+    program = _export(default, *(rule for rule in source.rules if _merges_well(rule)), launch)
+    for rule in source.rules:
+        if not _merges_well(rule):
+            program = link(_export(_UNDECIDED, rule), program, _UNDECIDED)
+    return program
+
+
+def _merges_well(rule: Rule) -> bool:
+    """libseccomp can get a range wrong beside another rule for that call. Ours are tested."""
+    return all(each.op in ("eq", "ne", "masked") for each in rule.when) or rule in guard().rules
+
+
+def _export(default: int, *listed: Rule) -> bytes:
+    library = names.library()
     target = library.SyscallFilter(default)
     target.set_attr(library.Attr.ACT_BADARCH, library.KILL_PROCESS)  # 32-bit and x32 calls too
     target.set_attr(library.Attr.CTL_OPTIMIZE, _BINARY_TREE)
-    launch = Rule(_LAUNCH_CALLS, "allow", (Condition(5, "eq", PASS_PLACEHOLDER),))
-    for rule in *source.rules, launch:
+    for rule in listed:
         action = _action(rule)
         # libseccomp rejects a rule that repeats the default.
         for name in rule.names if action != default else ():
