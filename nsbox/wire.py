@@ -43,6 +43,7 @@ class Runtime(TypedDict):
     flags: list[str]
     bundles: str
     state: str
+    memory: int | None
     filter: bytes  # the command's own, where `Command` has the one on runsc
     guest: dict[str, Any]  # the rest of what confines it within gVisor
 

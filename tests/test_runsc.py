@@ -43,7 +43,8 @@ def test_the_kernel_is_gvisors(state):
     result = sh(code)
     assert result.stdout.split() == ["4.4.0", "0", "1"]
     assert result.enforced["runtime"] == "runsc"
-    assert result.enforced["gvisor"] == {"network_stack": "gvisor", "reports_refused_calls": False}
+    lacking = {"reports_refused_calls": False, "quota_covers_shm": False}
+    assert result.enforced["gvisor"] == {"network_stack": "gvisor", **lacking}
     assert result.enforced["limits"]["pids"] == {"value": 100, "by": "gvisor"}
     records = [record for record in audit() if record["sandbox_id"] == result.id]
     steps = "CREATED", "ENTERED", "EXITED", "DESTROYED"
@@ -87,7 +88,8 @@ def test_streams_and_arguments_are_bytes():
 
 
 def test_a_timeout_keeps_the_output_and_leaves_nothing():
-    result = sh("echo begun; sleep 200 & sleep 200", timeout=3)
+    runs = (sh("echo begun; sleep 200 & sleep 200", timeout=seconds) for seconds in (1, 8, 64))
+    result = next(run for run in runs if run.stdout)  # a busy host may need longer to begin
     assert (result.status, result.exit_code, result.stdout) == ("timeout", 124, "begun\n")
     assert cgroups_named(result.id) == []
     assert sentry_below(os.getpid()) is None

@@ -4,15 +4,18 @@ import os
 import re
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from image_support import file, imported, rootfs_of, shell, tar
 from network_lab import events
 from runsc_support import AS_EACH_USER, RUNSC, lines, needs_runsc, sh
-from support import call
+from support import call, eventually
 
 import nsbox
+from nsbox.blueprint import Blueprint
 from nsbox.gvisor import enclosure, settings
 from nsbox.policy import layers
 from nsbox.policy.model import SETTINGS
@@ -127,13 +130,44 @@ def test_the_limits_on_processes_files_and_cpus(probe):
     last = max(os.sched_getaffinity(0))
     code = """
         /probe files 100; /probe threads 20; env -i nproc; cd /sys/fs/cgroup
+        head -1 /proc/meminfo | tr -dc '0-9\\n'
         cat cpu*/cpu.cfs_quota_us cpu.max 2>/dev/null | cut -d' ' -f1 | uniq
         exec head -c 20000 /dev/zero >/tmp/f"""
     limits = {"pids": 8, "open_files": 20, "max_file_size": "10k", "cpus": 0.9, "cpuset": last}
     result = sh(code, read_only=[(probe, "/probe")], **limits)
-    assert result.stdout.split() == ["17", "6", "1", "90000"]
+    assert result.stdout.split() == ["17", "6", "1", "524288", "90000"]
     assert (result.status, result.exit_code) == ("disk_limit", 153)
     assert result.enforced["limits"]["max_file_size"] == {"value": 10240, "by": "gvisor"}
+
+
+@pytest.mark.guest
+def test_the_limits_that_need_cgroup_v2():
+    code = "cat /sys/fs/cgroup/memory.low; cut -d' ' -f2- /sys/fs/cgroup/io.max | uniq"
+    given = {"memory_reservation": "32m", "io_bandwidth": "64m", "iops": 9000}
+    found = lines(code, **given)
+    assert found == [str(32 << 20), f"rbps={64 << 20} wbps={64 << 20} riops=9000 wiops=9000"]
+
+
+def test_what_acts_outside_gvisor_is_planned_as_natively(tmp_path):
+    """The gateway, the cgroup and the log get the same orders, and their own tests cover them."""
+    given = {"allow_hosts": ["a.test"], "allow_ports": [81], "deny_ports": [82]}
+    given |= {"allow_private": ["10.0.0.0/8"], "deny_ranges": ["10.1.0.0/16"]}
+    given |= {"max_connections": 3, "max_dns_queries": 4, "dns_servers": ["127.0.0.1:5353"]}
+    given |= {"upstream_proxy": "http://127.0.0.1:9", "upstream_by_name": True}
+    given |= {"memory_reservation": "1m", "io_bandwidth": "1m", "iops": 5}
+    given |= {"audit_max_size": "1m", "audit_keep": 2, "syslog": tmp_path / "log"}
+
+    def orders(runtime):
+        blueprint = Blueprint(layers.resolve({**given, "runtime": runtime}))
+        blueprint.admit(lambda question: None)
+        request = blueprint.request(blueprint.prepare())
+        limits = [value for name, value in request["plan"]["limits"].items() if name in given]
+        return request["plan"]["network"], limits, *map(request["witness"].get, ("log", "syslog"))
+
+    assert orders("runsc") == orders("native")
+    assert all(orders("runsc"))
+    with pytest.raises(nsbox.Error, match="sign"):
+        sh("true", require_signed=True, rootfs=tmp_path)
 
 
 @pytest.mark.cgroups
@@ -148,12 +182,27 @@ def test_using_up_gvisors_threads_is_the_commands_doing(run_probe, monkeypatch):
     ("code", "limit"),
     [
         ("head -c 3000000 /dev/zero >f", {"max_total_size": "1m"}),
-        ("for n in 1 2 3 4 5; do : >$n; done", {"max_inodes": 3}),
+        ("for n in 1 2; do : >$n; : >/dev/shm/$n; done", {"max_inodes": 3}),
     ],
 )
 def test_the_quota(workspace, code, limit):
     result = sh(code, workspace=workspace, workspace_mode="copy", **limit)
     assert (result.status, result.enforced["workspace"]) == ("disk_limit", "copy")
+
+
+def test_dev_shm_has_its_size_and_its_semaphores_work():
+    program = """if True:
+        import _multiprocessing as mp, os, time
+        made = mp.SemLock(1, 0, 1, "/s", False)
+        if not os.fork():
+            time.sleep(0.2)
+            mp.SemLock._rebuild(0, 1, 1, "/s").release()
+            os._exit(0)
+        print(made.acquire(True, 100))"""
+    code = """python3 -IS; cp /bin/true /dev/shm; /dev/shm/true || echo noexec
+        head -c 2000000 /dev/zero >/dev/shm/big || echo full"""
+    found = lines(code, input=program, tmpfs=["/dev/shm:1m"], noexec=True, timeout=90)
+    assert found == ["True", "noexec", "full"]
 
 
 def test_the_policys_filter(run_probe):
@@ -171,6 +220,22 @@ def test_no_network_means_not_even_the_hosts_loopback():
         port = server.getsockname()[1]
         command = ["bash", "-c", f": </dev/tcp/127.0.0.1/{port}"]
         assert [sh(command, **more).ok for more in ({}, {"forward": [port]})] == [False, True]
+
+
+def test_a_published_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    serve = f"import socket; s = socket.create_server(('127.0.0.1', {port}))\n"
+    serve += "c = s.accept()[0]; c.send(b'hello'); print(c.recv(9))"
+
+    def visit():
+        with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)) as client:
+            return client.recv(9) == b"hello" and client.send(b"back")
+
+    with ThreadPoolExecutor() as threads:
+        served = threads.submit(lines, ["python3", "-ISc", serve], publish=[port])
+        eventually(lambda: served.done() or visit(), "the published port")
+        assert served.result() == ["b'back'"]
 
 
 def test_the_gateway(lab):

@@ -35,15 +35,15 @@ def source(module: str) -> bytes:
         return file.read()
 
 
-def operations(plan: Plan, runsc: str) -> list[Op]:
-    """To come before the plan's own."""
+def operations(plan: Plan, runsc: str, own_shm: bool) -> list[Op]:
+    """To come before the plan's own. `own_shm`: gVisor keeps /dev/shm in its own memory."""
     python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
     # The kernel lets runsc mount a /proc only if one without masks is there, even out of reach.
     ops: list[Op] = [("proc", f"{TOP}/unmasked/proc"), ("mask", f"{TOP}/unmasked")]
     ops += [_bind(PROGRAM, runsc), ("folder", STATE), *_python(python)]
     ops += [("folder", LOBBY + INSIDE), ("folder", f"{LOBBY}/door")]
     ops.append(("file", f"{LOBBY}/guest.py", source("guest")))
-    mounts = list(_mounts(plan))
+    mounts = list(_mounts(plan, own_shm))
     for name, terminal in ("pipes", False), ("terminal", True):
         config = _config(plan["hostname"], python, mounts, terminal)
         ops.append(("file", f"{TOP}/{name}/config.json", msgspec.json.encode(config)))
@@ -92,7 +92,7 @@ def _config(
     }
 
 
-def _mounts(plan: Plan) -> Iterator[dict[str, Any]]:
+def _mounts(plan: Plan, own_shm: bool) -> Iterator[dict[str, Any]]:
     """The host applies each mount's flags to the gofer. Naming them makes gVisor apply them too."""
     yield _served(INSIDE, VIEW, RDONLY)
     yield {"destination": f"{INSIDE}/proc", "type": "proc", "source": "proc"}
@@ -113,7 +113,16 @@ def _mounts(plan: Plan) -> Iterator[dict[str, Any]]:
             if not _is_text(path):
                 raise PolicyError(f"the runtime runsc cannot mount {printable(path)}: not UTF-8")
             named.append(path)
-            yield _served(INSIDE + path, VIEW + path, flags)
+            if own_shm and (kind, path) == ("tmpfs", "/dev/shm") and path not in masks:
+                yield _own(INSIDE + path, flags, int(arguments[1][b"size"]))
+            else:
+                yield _served(INSIDE + path, VIEW + path, flags)
+
+
+def _own(path: str, flags: int, size: int) -> dict[str, Any]:
+    options = ["mode=1777", *([f"size={size}"] if size else [])]
+    options += ["noexec"] if flags & NOEXEC else []
+    return {"destination": path, "type": "tmpfs", "source": "tmpfs", "options": options}
 
 
 def _served(path: str, shown: str, flags: int) -> dict[str, Any]:

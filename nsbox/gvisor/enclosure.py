@@ -11,6 +11,7 @@ from nsbox.gvisor import bundle, filters, settings
 from nsbox.linux import kernelfs
 from nsbox.plan import shares, system
 from nsbox.plan.paths import trace, within
+from nsbox.policy.model import SETTINGS
 
 if TYPE_CHECKING:
     from nsbox.policy.layers import Effective
@@ -56,6 +57,7 @@ def enclose(plan: Plan, effective: Effective, chain: Chain, runsc: str) -> dict[
         "flags": flags,
         "bundles": bundle.TOP,
         "state": bundle.STATE,
+        "memory": plan["limits"]["memory"],
         "filter": filters.for_command(chain),
         "guest": {
             "ids": (plan["uid"], plan["gid"]),
@@ -64,10 +66,13 @@ def enclose(plan: Plan, effective: Effective, chain: Chain, runsc: str) -> dict[
         },
     }
     command["filter"], plan["response"]["refusals"] = filters.for_runsc(chain)
-    plan["root"] = [*bundle.operations(plan, runsc), *plan["root"]]
+    # On a file of the host's, a named semaphore wakes no process that has opened it by its name.
+    quota = {"max_total_size", "max_inodes"} & effective.asked
+    counted = any(SETTINGS[name].value_in(effective.policy) is not None for name in quota)
+    plan["root"] = [*bundle.operations(plan, runsc, own_shm=not counted), *plan["root"]]
     plan["uid"] = plan["uid"] or 1  # without a capability, user 0 cannot map itself
     plan["shares_nothing"] = False  # so none is booted on a guess that another run will follow
-    return {"network_stack": stack, "reports_refused_calls": False}
+    return {"network_stack": stack, "reports_refused_calls": False, "quota_covers_shm": counted}
 
 
 def _check_hidden(plan: Plan, effective: Effective) -> None:

@@ -86,6 +86,8 @@ class _Gvisor:
         self._piped = [stream for stream, pipe in enumerate(stdio) if pipe is not None]
         terminal = stdio.index(None) if None in stdio else None
         _become_root_of_a_view(self._state)
+        if runtime["memory"]:
+            _show_as_all_memory(runtime["memory"], self._state)
         log = os.open(f"{self._state}/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         argv = [runtime["program"], *runtime["flags"], f"--root={self._state}/containers"]
         argv.append(f"--panic-log={self._state}/log")
@@ -194,14 +196,26 @@ def _become_root_of_a_view(state: str) -> None:
     process.set_dumpable()  # or its own maps would not be its to write
     process.write_id_maps("self", [(0, uid, 1)], [(0, gid, 1)])
     process.set_undumpable()
-    root = os.open("/", os.O_PATH)
-    view = mounts.clone_tree(root)
-    os.close(root)
+    view = _clone("/")
     _attach(mounts.new_filesystem(b"tmpfs", mounts.NODEV, {b"size": b"1m"}), state)
     for name in "view", "door", "tmp":
         os.mkdir(f"{state}/{name}")
     _attach(view, f"{state}/view")
     _attach(mounts.new_filesystem(b"tmpfs", mounts.RDONLY, {}), f"{state}/view/proc")
+
+
+def _show_as_all_memory(size: int, state: str) -> None:
+    """gVisor passes this figure on, and the JVM and its like size themselves by it."""
+    with open("/proc/meminfo", "rb") as real, open(f"{state}/meminfo", "wb") as shown:
+        shown.write(b"MemTotal: %d kB\n" % min(size >> 10, int(real.readline().split()[1])))
+    _attach(_clone(f"{state}/meminfo"), "/proc/meminfo")
+
+
+def _clone(path: str) -> int:
+    source = os.open(path, os.O_PATH)  # the filter refuses the openat2 of `mounts.clone_path`
+    tree = mounts.clone_tree(source)
+    os.close(source)
+    return tree
 
 
 def _attach(tree: int, path: str) -> None:
