@@ -36,6 +36,7 @@ class Supervisor:
                 self._helper.channel.send((os.getpid(), cgroup_parent))
         except OSError:
             self._helper.stop()
+            self.close()
             raise
 
     def facts(self) -> dict[str, Any]:
@@ -162,12 +163,15 @@ class Connection:
 
     @classmethod
     def open(cls, supervisor: Supervisor, request: Request) -> Self:
+        connection = None
         try:
             connection = cls(supervisor, supervisor.open_channel())
             if log := request["witness"]["log"]:
                 connection._chain = log, request["plan"]["id"], time.time()
             connection.send(request)  # if it cannot, `receive` will say why
         except OSError as error:
+            if connection:
+                connection.close()
             raise SetupError(f"cannot reach the supervisor: {error}") from error
         return connection
 

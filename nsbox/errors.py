@@ -55,3 +55,17 @@ class CommandError(Error):
             or self.result.apply_error
             or f"the command exited with status {self.result.exit_code}"
         )
+
+
+class trying_to:
+    """Turns an OSError in its block into a SetupError that says what was being done."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, OSError):
+            raise SetupError(f"cannot {self._what}: {error}") from error

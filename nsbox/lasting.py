@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from nsbox import api, runner, verdict
 from nsbox.blueprint import Blueprint, new_id
 from nsbox.client import Connection
-from nsbox.errors import OverlayError, PolicyError, SandboxError, SetupError
+from nsbox.errors import OverlayError, PolicyError, SandboxError, SetupError, trying_to
 from nsbox.policy import values
 from nsbox.result import Change, Commit
 from nsbox.text import printable
@@ -43,7 +43,7 @@ class Lasting:
         self._watching = False
         blueprint.supervisor()
         blueprint.admit(front.ask)
-        with ExitStack() as stack, _as_setup_error():
+        with ExitStack() as stack, trying_to("run the sandbox"):
             self.prepared, transaction = runner.plan_with_workspace(blueprint, front, stack)
             try:
                 self._open(transaction)
@@ -55,7 +55,13 @@ class Lasting:
                 from nsbox.workspace.history import History
 
                 self.prepared.enforced["workspace"] = "overlay" if transaction.overlay else "copy"
-                self._history = History(transaction, self.id, self._unmount, self._mount)
+                try:
+                    with trying_to("lock the stage"):
+                        self._history = History(transaction, self.id, self._unmount, self._mount)
+                except BaseException:
+                    self._box.close(wait=True)
+                    transaction.abort(started=False)
+                    raise
             self._resources = stack.pop_all()
         self.warnings = [*self.prepared.warnings, *filter(None, [self.fallback])]
         self.prepared.warnings.clear()  # or each result would repeat them
@@ -115,7 +121,7 @@ class Lasting:
         self.ended = ended
         self._box.close()
         warnings = list(facts.get("warnings", ()))
-        with self._resources:
+        with trying_to("settle the stage's changes"), self._resources:
             settled = None
             if self._history:
                 settled = self._history.close(keep, evidence=bool(facts.get("violation")))
@@ -157,7 +163,7 @@ class Lasting:
         return bool(self._history and not self._history.hold_at_once())
 
     def begin(self, order: wire.Order) -> Connection:
-        with self.lock, _as_setup_error():
+        with self.lock, trying_to("send the command"):
             self.check()
             if self._history:
                 try:
@@ -247,7 +253,7 @@ class Lasting:
 
     @contextmanager
     def _staged(self, action: str) -> Iterator[History]:
-        with self.lock, _as_setup_error():
+        with self.lock, trying_to(f"work on the stage for the {action}"):
             self.check()
             if self._history is None:
                 raise PolicyError(f"{action} needs a workspace in the mode rw, copy or discard")
@@ -323,11 +329,3 @@ def _commit_of(settled: Settled | None, warnings: list[str], withheld: bool) -> 
     if withheld and settled.warnings:
         error = error or "; ".join(settled.warnings)
     return Commit(settled.changes, error and printable(error), notes)
-
-
-@contextmanager
-def _as_setup_error() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SetupError(f"cannot run the sandbox: {error}") from error

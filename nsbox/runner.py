@@ -15,7 +15,7 @@ from nsbox import reserve, state, verdict
 from nsbox.audit import quarantine
 from nsbox.blueprint import Blueprint, new_id
 from nsbox.client import Connection
-from nsbox.errors import OverlayError, SetupError
+from nsbox.errors import OverlayError, SetupError, trying_to
 from nsbox.plan import Prepared, shares
 from nsbox.result import Result
 
@@ -116,8 +116,9 @@ def plan_with_workspace(
     if workspace and (staged or os.path.isdir(state.path_of("changes"))):
         from nsbox.workspace.pending import Pending
 
-        work = stack.enter_context(closing(Pending(front.say)))
-        news = work.catch_up(workspace.real)
+        with trying_to(f"look for earlier stages of {workspace.real}"):
+            work = stack.enter_context(closing(Pending(front.say)))
+            news = work.catch_up(workspace.real)
     prepared = blueprint.prepare()
     if prepared.hold:
         stack.enter_context(prepared.hold)
@@ -128,7 +129,8 @@ def plan_with_workspace(
         from nsbox.workspace.transaction import Transaction
 
         user = blueprint.supervisor().facts()["sandbox_user"]
-        transaction = Transaction(work, workspace.real, files, user)
+        with trying_to(f"stage {workspace.real}"):
+            transaction = Transaction(work, workspace.real, files, user)
     return prepared, transaction
 
 

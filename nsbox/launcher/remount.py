@@ -9,7 +9,7 @@ import stat
 from nsbox.channel import close_all
 from nsbox.launcher import root
 from nsbox.launcher.steps import step
-from nsbox.linux import mounts
+from nsbox.linux import kernelfs, mounts
 from nsbox.linux.paths import open_exact
 
 
@@ -83,7 +83,9 @@ def _put_back(path: bytes, carried: int | None, flags: int) -> bool:
     """False if a read-only mount no longer fits there. Only a pin can simply be left out."""
     try:
         target = open_exact(path, os.O_PATH | os.O_NOFOLLOW)
-    except OSError:
+    except OSError as error:
+        if error.errno in kernelfs.SHORTAGES:
+            raise
         if carried is None and not flags:
             return True
         if carried is None or not flags:

@@ -1,6 +1,10 @@
 """The small control files of /proc and of cgroups."""
 
+import errno
 import os
+
+# These say nothing about the file, so they must not be taken for its absence.
+SHORTAGES = errno.EMFILE, errno.ENFILE, errno.ENOMEM
 
 
 def read(path: str) -> str:
@@ -17,7 +21,9 @@ def read(path: str) -> str:
 def read_optional(path: str) -> str | None:
     try:
         return read(path)
-    except OSError:
+    except OSError as error:
+        if error.errno in SHORTAGES:
+            raise
         return None
 
 

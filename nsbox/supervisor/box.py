@@ -259,6 +259,9 @@ class Box:
     def _on_init_lost(self) -> None:
         self.fail("the sandbox's init was killed from outside")
 
+    def is_behind(self) -> bool:
+        return self._init.has_news()
+
     def end_all(self, cause: str) -> None:
         for command in list(self.commands.values()):
             command.end(cause)

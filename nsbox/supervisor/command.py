@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _RUNTIME_FAILED = "125"
 KILL_DEADLINE = 2.0  # for init to kill the tree, before it is killed itself
+_TURNS_BEHIND = 20  # or a flood of reports could put a deadline off
 
 
 class Command:
@@ -41,7 +42,7 @@ class Command:
         self.scope = Scope(box.loop, box.on_error)
         self.streams = Streams(self.scope)
         self.findings = Findings()
-        self._meter = Meter(box.plan["limits"], cgroup, self.scope, self.end)
+        self._meter = Meter(box.plan["limits"], cgroup, self.scope, self._on_limit)
         self._listener = Listener(box.violations, self.findings, self.scope)
         self._label = {} if self._alone else {"command": number}  # in its audit records
         self._tag = b""
@@ -149,6 +150,13 @@ class Command:
             self._box.tell_init(("signal", self.number, int(number), reach))
             self._box.witness.signal(number, "forwarded", **self._label)
 
+    def _on_limit(self, cause: str, turns: int = _TURNS_BEHIND) -> None:
+        """A busy supervisor may have yet to read that the command ended in time."""
+        if cause == "timeout" and turns and self._box.is_behind():
+            self.scope.after("timeout", 1e-4, lambda: self._on_limit(cause, turns - 1))
+        else:
+            self.end(cause)
+
     def end(self, cause: str) -> None:
         """Kill the whole tree."""
         box = self._box
@@ -224,6 +232,8 @@ class Command:
         status, wall, cpu, read, written, exec_status, exec_error, *full = fields
         usage: dict[str, float | None] = {"wall_time": float(wall), "cpu_time": float(cpu)}
         usage |= {"io_read": int(read), "io_write": int(written)}
+        if self.ended_by == "timeout":  # init's figure decides, as the kill may have come too late
+            self.ended_by = None
         outcome = self._finish(int(status), usage)
         if exec_status != _RUNTIME_FAILED:
             outcome["exec_status"], outcome["exec_error"] = int(exec_status), exec_error
@@ -295,6 +305,8 @@ class Command:
         assert self.outcome
         with self._box.witness.leniently():
             self._box.witness.exited(self.outcome, self.findings.counts, defer, **self._label)
+        if not self._alone:
+            self.outcome["warnings"] += self._box.witness.take_warnings()
 
     def close(self) -> None:
         self.scope.close()

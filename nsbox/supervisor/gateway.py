@@ -179,7 +179,8 @@ class Link:
         if not poller.poll(0):
             return False
         try:
-            report = json.loads(self._channel.receive_report()[0][0])
+            with step("hear the network gateway"):
+                report = json.loads(self._channel.receive_report()[0][0])
         except EOFError:
             raise self._gateways.death_of(self._helper) from None
         if (kind := report["kind"]) in _EVENTS:

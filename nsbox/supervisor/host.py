@@ -65,7 +65,8 @@ class Host:
             self._launcher.close()
 
     def _adopt(self, launcher: Helper) -> None:
-        self.layout = cgroup_layout.discover(self._cgroup_parent)
+        with step("find the cgroups"):
+            self.layout = cgroup_layout.discover(self._cgroup_parent)
         wants_scope = self._cgroup_parent is None and not self.layout.complete
         if wants_scope and self._start_in_scope():
             self._in_scope = True
@@ -73,7 +74,8 @@ class Host:
             launcher.close()
         else:
             self._launcher = _ready_in_the_end(launcher)
-        sweep([home.path for home in self.layout.homes])
+        with suppress(OSError):  # they are empty, and the next supervisor tries again
+            sweep([home.path for home in self.layout.homes])
 
     def _start_in_scope(self) -> bool:
         """Ask systemd for a delegated scope, which it removes once the launcher has gone."""

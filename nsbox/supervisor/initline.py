@@ -66,6 +66,9 @@ class InitLine:
             return False
         return not any(type(m) is tuple and m[:2] == ("start", number) for m in self._outbox.lost)
 
+    def has_news(self) -> bool:
+        return self._channel is not None and self._channel.readable(0)
+
     def on_cloned(self) -> None:
         assert self._channel
         self._scope.cancel("cloner")

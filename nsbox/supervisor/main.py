@@ -7,7 +7,7 @@ import os
 import resource
 
 from nsbox.channel import Channel
-from nsbox.errors import SetupError
+from nsbox.errors import SetupError, trying_to
 from nsbox.helper import start_launcher
 from nsbox.launcher.signals import signal
 from nsbox.supervisor.identity import Identity
@@ -22,8 +22,10 @@ def main(fd: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     (caller_pid, cgroup_parent), _ = caller.receive()
     try:
-        identity = Identity(caller_pid)  # it drops root's groups before the launcher inherits them
-        launcher = start_launcher()
+        with trying_to("choose the sandbox user"):
+            identity = Identity(caller_pid)  # it drops root's groups, ahead of the launcher
+        with trying_to("start the launcher"):
+            launcher = start_launcher()
         gc.disable()  # all that the imports make is kept
         from nsbox.supervisor.host import Host
         from nsbox.supervisor.server import Server

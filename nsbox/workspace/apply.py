@@ -12,13 +12,14 @@ import stat
 from contextlib import suppress
 
 from nsbox import state
+from nsbox.linux import kernelfs
 from nsbox.workspace import copying, stages
 from nsbox.workspace.folder import ABSENT, Folder, ancestors, is_dir
 from nsbox.workspace.scan import CONFLICT
 from nsbox.workspace.store import ChangeSet, Step, signature
 
 THROUGH_A_LINK = "a link has taken the place of a folder above it"
-_PASSING = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM
+_PASSING = errno.ENOSPC, errno.EDQUOT, *kernelfs.SHORTAGES
 
 
 class _ConflictError(Exception):

@@ -37,15 +37,15 @@ class History:
         self._transaction, self._work, self._id = transaction, transaction.work, sandbox_id
         self._workspace = transaction.changes.workspace
         self._ask_unmount, self._ask_mount = unmount, mount
-        # Each checkpoint is a set of its own, so a crash withholds them one by one. These locks
-        # make them another owner's to this sandbox's own commits, which would otherwise do so too.
-        self._owner = Locks(self._work.top)
         self._checkpoints: dict[int, ChangeSet] = {}
         self._latest: str | None = None  # the snapshot that the stage is most like
         self._marks = itertools.count(1)
         self._held, self._seen = True, self._work.locks.generation()
         self.mounted = True
         self.release()
+        # Each checkpoint is a set of its own, so a crash withholds them one by one. These locks
+        # make them another owner's to this sandbox's own commits, which would otherwise do so too.
+        self._owner = Locks(self._work.top)
 
     # An idle sandbox lets others apply their changes, and then mounts afresh before it goes on.
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nsbox import folders, state
 from nsbox.audit.log import now
-from nsbox.errors import PolicyError, SetupError
+from nsbox.errors import PolicyError, SetupError, trying_to
 from nsbox.linux import kernelfs
 from nsbox.linux.paths import open_regular
 from nsbox.plan import guards
@@ -51,6 +51,10 @@ class Transaction:
         self.overlay = mode != "copy" and _overlay_can_work(workspace, work.top, bool(sandbox_user))
 
     def begin(self, run_id: str) -> Stage:
+        with trying_to(f"stage {self._workspace}"):
+            return self._begin(run_id)
+
+    def _begin(self, run_id: str) -> Stage:
         work, top = self.work, os.stat(self._workspace)
         folder = os.path.join(work.top, run_id)
         if work.mine:
@@ -145,8 +149,9 @@ class Transaction:
             interrupt.add_note(note := f"{fate} the remaining changes; {pending.advice(changes)}")
             self.work.say(f"interrupted: {note}")
             raise
-        # This may have been the overlay that others were waiting for.
-        return settled._replace(warnings=(*settled.warnings, *self.work.catch_up(self._workspace)))
+        with suppress(OSError):  # the next run tries again
+            self.work.catch_up(self._workspace)  # others may have been waiting for this overlay
+        return settled._replace(warnings=(*settled.warnings, *self.work.news))
 
     def _settle(self, changes: ChangeSet, violation: str | None) -> Settled:
         work = self.work
