@@ -1,0 +1,75 @@
+"""Commands that would wreck a machine if the sandbox failed. They run only in the QEMU guest."""
+
+import os
+import shutil
+
+import psutil
+import pytest
+from support import MIB, cgroups_named, eventually, output
+
+import nsbox
+
+pytestmark = pytest.mark.guest
+
+# Unlike a shell's, it goes on when a fork is refused. Each process leaves its group and session.
+FORK_BOMB = ["perl", "-e", "while (1) { fork; syscall(112) }"]
+
+
+@pytest.fixture(autouse=True)
+def _only_in_the_guest(request):
+    """Besides the mark, which holds only while conftest.py is loaded."""
+    if not (request.config.getoption("guest", False) and os.path.isdir("/.guest")):
+        pytest.exit("the bombs run only in a machine that tools/run-guest started")
+
+
+def bombs():
+    return [p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == FORK_BOMB]
+
+
+def test_a_fork_bomb_is_held_and_ended():
+    result = nsbox.run(FORK_BOMB, timeout=3, pids=30)
+    assert result.status == "timeout"
+    assert any("refused a new process" in warning for warning in result.warnings)
+    assert bombs() == []
+    eventually(lambda: not cgroups_named(result.id))
+    assert output(["echo", "alive"]) == "alive"
+
+
+def test_a_lasting_sandbox_outlives_its_fork_bomb():
+    with nsbox.Sandbox(pids=30) as box:
+        result = box.run(FORK_BOMB, timeout=3)
+        assert result.status == "timeout"
+        assert any("refused a new process" in warning for warning in result.warnings)
+        assert bombs() == []
+        assert box.run(["echo", "alive"]).stdout == b"alive\n"
+
+
+@pytest.mark.parametrize(
+    "bomb", ["exec tail /dev/zero", "while :; do tail /dev/zero & done"], ids=["one", "many"]
+)
+def test_a_memory_bomb_is_killed_and_nothing_else(bomb):
+    result = nsbox.run(bomb, memory="32m")
+    assert result.status == "memory_limit"
+    assert 16 * MIB < result.usage.memory_peak < 40 * MIB
+    assert output(["echo", "alive"]) == "alive"
+
+
+def test_rm_rf_of_the_root_takes_only_what_was_given_to_it(tmp_path):
+    # A root that this user can write to: the guest's own /usr is read-only in any case.
+    folders = {name: tmp_path / name for name in ("root", "shown", "staged", "unseen", "given")}
+    for folder in folders.values():
+        (folder / "bin").mkdir(parents=True)
+        (folder / "bin/precious").write_text("precious")
+    shutil.copy("/.guest/busybox", folders["root"] / "bin")
+    result = nsbox.run(
+        ["/bin/busybox", "rm", "-rf", "/"],
+        rootfs=folders["root"],
+        read_only=[(folders["shown"], "/shown")],
+        read_write=[(folders["given"], "/given")],
+        workspace=folders["staged"],
+        workspace_mode="discard",
+    )
+    assert (result.status, result.exit_code) == ("exited", 1)
+    assert ("bin/precious", "deleted") in [(each.path, each.kind) for each in result.changes]
+    left = {name for name, folder in folders.items() if (folder / "bin/precious").exists()}
+    assert left == {"root", "shown", "staged", "unseen"}

@@ -1,0 +1,73 @@
+"""The parts of the tool. Each runs in an arena of its own, and returns its report."""
+
+import itertools
+import json
+import subprocess
+from collections import Counter
+from random import Random
+
+from faults import (
+    aftermath,
+    arena,
+    changes,
+    hardships,
+    jobs,
+    kills,
+    leaks,
+    outcomes,
+    records,
+    steps,
+)
+from faults.load import Load
+
+
+def _jobs(load, random, count):
+    """They are set up ahead, as the disk may be full later."""
+    made = list(jobs.mix(random, itertools.islice(load.numbers, count)))
+    for job in made:
+        job.set_up(load.ground)
+    return made
+
+
+def under_load(options, ground):
+    mounts, load = leaks.mount_table(), Load(ground, Random(options.seed), options.at_once)
+    killer = kills.Killer(load, options.kill_every)
+    load.drive(_jobs(load, Random(options.seed), options.runs), killer.consider)
+    aftermath.recover(load)
+    return aftermath.examine(load, mounts)
+
+
+def in_hardship(options, ground):
+    hardships.make_disk(ground)
+    mounts, load = leaks.mount_table(), Load(ground, Random(options.seed), options.at_once)
+    random = Random(options.seed)
+    for kind in hardships.HARDSHIPS:
+        weather = hardships.Weather(load, kind)
+        load.drive(_jobs(load, random, options.hard_runs), weather.consider)
+        weather.clear()
+    aftermath.recover(load)
+    return aftermath.examine(load, mounts)
+
+
+def step_by_step(options, ground):
+    mounts, cases, problems = leaks.mount_table(), {}, []
+
+    def examine(scenes):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        caller = arena.python(ground, "steps", ground.pack(), scenes, **pipes)
+        found = json.loads(caller.communicate(json.dumps(cases))[0])
+        cases.update(found["cases"])
+        problems.extend(found["problems"] + leaks.lasting(lambda: leaks.processes([])))
+
+    examine("SCENES")
+    problems += [*leaks.mounts(mounts), *leaks.cgroups(ground)]
+    arena.mount("none", "/sys/fs/cgroup", "tmpfs", 0, None)
+    examine("WITHOUT_CGROUPS")
+    problems += [*leaks.files(ground), *outcomes.confinement(ground, [])]
+    problems += [*records.check(ground, [], set(), {}), *changes.check(ground, [], {})]
+    endings = (said if said == steps.GOT_ROUND else "refused" for said in cases.values())
+    figures = {"calls that failed": Counter(endings)}
+    return {"figures": figures, "problems": problems, "cases": cases}
+
+
+PARTS = {"load": under_load, "hardships": in_hardship, "steps": step_by_step}
