@@ -11,8 +11,17 @@ import nsbox
 
 pytestmark = pytest.mark.guest
 
-# Unlike a shell's, it goes on when a fork is refused. Each process leaves its group and session.
-FORK_BOMB = ["perl", "-e", "while (1) { fork; syscall(112) }"]
+# Unlike a shell's, it goes on when a fork is refused, and each process leaves its group.
+# The first one speaks up after some refusals, and with an argument it then exits.
+FORK_BOMB = """
+    $| = 1; $first = $$;
+    while (1) {
+        setpgrp;
+        next if defined fork or $$ != $first or ++$refused != 3;
+        print "held\\n";
+        exit if @ARGV;
+    }
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -23,12 +32,12 @@ def _only_in_the_guest(request):
 
 
 def bombs():
-    return [p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == FORK_BOMB]
+    return [p for p in psutil.process_iter(["cmdline"]) if FORK_BOMB in (p.info["cmdline"] or ())]
 
 
 def test_a_fork_bomb_is_held_and_ended():
-    result = nsbox.run(FORK_BOMB, timeout=3, pids=30)
-    assert result.status == "timeout"
+    result = nsbox.run(["perl", "-e", FORK_BOMB, "exit"], pids=20)
+    assert (result.status, result.stdout) == ("exited", b"held\n")
     assert any("refused a new process" in warning for warning in result.warnings)
     assert bombs() == []
     eventually(lambda: not cgroups_named(result.id))
@@ -36,10 +45,12 @@ def test_a_fork_bomb_is_held_and_ended():
 
 
 def test_a_lasting_sandbox_outlives_its_fork_bomb():
-    with nsbox.Sandbox(pids=30) as box:
-        result = box.run(FORK_BOMB, timeout=3)
-        assert result.status == "timeout"
-        assert any("refused a new process" in warning for warning in result.warnings)
+    with nsbox.Sandbox(pids=20) as box:
+        with box.spawn(["perl", "-e", FORK_BOMB]) as process:
+            assert process.stdout.readline() == b"held\n"
+            assert 1 < len(bombs()) <= 21
+            process.kill()
+        assert process.result.signal == 9
         assert bombs() == []
         assert box.run(["echo", "alive"]).stdout == b"alive\n"
 

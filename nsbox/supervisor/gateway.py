@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from nsbox.channel import Channel, close_all
-from nsbox.errors import PolicyError, SetupError
+from nsbox.errors import PolicyError, SetupError, trying_to
 from nsbox.helper import Helper
 from nsbox.network.ledger import Ledger
 from nsbox.supervisor.loop import Scope
@@ -94,7 +94,8 @@ class Link:
             return
         try:
             for port in self._spec["publish"]:
-                fds.append(_listen_on_host(port))
+                with trying_to(f"publish port {port} on the host"):
+                    fds.append(_listen_on_host(port))
             roles = [*facts, *["publish"] * len(self._spec["publish"])]
             with step("reach the network gateway"):
                 self._channel, self._their_end = Channel.pair()

@@ -26,7 +26,7 @@ _FUNCTIONS = {
 }
 _METHODS = "bind", "listen", "setsockopt", "sendmsg", "send", "sendto", "recvmsg"
 _INFALLIBLE = "exit_group", "munmap"
-_PLUMBING = "linux/", "channel.py"
+_PLUMBING = "linux/", "channel.py", "helper.py"
 
 
 class Board:
@@ -84,8 +84,7 @@ class Injector:
         for module, names in _FUNCTIONS.items():
             for name in names.split():
                 setattr(module, name, self._wrap(getattr(module, name), name))
-        methods = {name: self._wrap(getattr(_socket.socket, name), name) for name in _METHODS}
-        _socket.socket = type("socket", (_socket.socket,), {"__slots__": (), **methods})
+        self._follow_sockets()
         self._follow_raw_calls()
         self._follow_steps()
         self._follow_orders()
@@ -122,6 +121,17 @@ class Injector:
             code += f"injector.Injector({self._path!a}, {role!a}); del sys.path[-2:]; "
             argv = [*argv[:-2], code + argv[-2], argv[-1]]
         return self._spawn(path, argv, env, **options)
+
+    def _follow_sockets(self):
+        real = _socket.socket
+
+        def make(sock, family=-1, kind=-1, protocol=-1, fileno=None):
+            if fileno is None:
+                self._reach("socket")
+            real.__init__(sock, family, kind, protocol, fileno)
+
+        methods = {name: self._wrap(getattr(real, name), name) for name in _METHODS}
+        _socket.socket = type("socket", (real,), {"__slots__": (), "__init__": make, **methods})
 
     def _follow_raw_calls(self):
         from nsbox.linux import calls
