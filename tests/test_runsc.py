@@ -30,8 +30,10 @@ from support import (
 from test_terminal import EXEC, screen
 
 import nsbox
-from nsbox import checkup
-from nsbox.gvisor import enclosure
+from nsbox import checkup, runner
+from nsbox.blueprint import Blueprint
+from nsbox.gvisor import bundle, enclosure
+from nsbox.policy import layers
 
 __all__ = ["needs_runsc", "screen"]  # fixtures
 
@@ -43,8 +45,8 @@ def test_the_kernel_is_gvisors(state):
     result = sh(code)
     assert result.stdout.split() == ["4.4.0", "0", "1"]
     assert result.enforced["runtime"] == "runsc"
-    lacking = {"reports_refused_calls": False, "quota_covers_shm": False}
-    assert result.enforced["gvisor"] == {"network_stack": "gvisor", **lacking}
+    own = {"network_stack": "gvisor", "shm": "gvisor"}
+    assert result.enforced["gvisor"] == {**own, "reports_refused_calls": False}
     assert result.enforced["limits"]["pids"] == {"value": 100, "by": "gvisor"}
     records = [record for record in audit() if record["sandbox_id"] == result.id]
     steps = "CREATED", "ENTERED", "EXITED", "DESTROYED"
@@ -159,6 +161,17 @@ def test_exec_streams_and_passes_signals_on():
         assert process.returncode == 7
 
 
+def test_a_signal_during_the_boot_reaches_the_command():
+    class Impatient(runner.Front):
+        def attend(self, connection):
+            connection.signal(signal.SIGTERM, "process")
+            return super().attend(connection)
+
+    blueprint = Blueprint(layers.resolve(RUNSC))
+    result = runner.execute(blueprint, [b"sleep", b"200"], Impatient()).result
+    assert (result.status, result.signal) == ("signaled", signal.SIGTERM)
+
+
 @AS_EACH_USER
 def test_nothing_outlives_a_killed_caller(user, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
@@ -213,13 +226,15 @@ def test_a_pool_boots_ahead():
 
 
 def test_a_batch():
+    code = f"uname -r | cat in - >out; ln -s {bundle.LOBBY}/guest.py link"
     jobs = [
-        {"command": "uname -r | cat in - >out", "files": {"in": "given "}, "collect": ["out"]},
+        {"command": code, "files": {"in": "given "}, "collect": ["out", "link"]},
         {"command": "uname -r", "runtime": "native"},
         {"command": "uname -r", "max_violations": 1},
     ]
     first, *refused = batch(jobs, FLAG)
     assert (first["exit_code"], first["collected"]) == (0, {"out": "given 4.4.0\n"})
+    assert "Permission denied" in json.dumps(first)
     assert [record["status"] for record in refused] == ["error"] * 2
     assert "runtime" in json.dumps(refused[0])
 

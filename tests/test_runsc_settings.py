@@ -17,6 +17,7 @@ from support import call, eventually
 import nsbox
 from nsbox.blueprint import Blueprint
 from nsbox.gvisor import enclosure, settings
+from nsbox.launcher import lookup
 from nsbox.policy import layers
 from nsbox.policy.model import SETTINGS
 
@@ -199,10 +200,15 @@ def test_dev_shm_has_its_size_and_its_semaphores_work():
             mp.SemLock._rebuild(0, 1, 1, "/s").release()
             os._exit(0)
         print(made.acquire(True, 100))"""
-    code = """python3 -IS; cp /bin/true /dev/shm; /dev/shm/true || echo noexec
-        head -c 2000000 /dev/zero >/dev/shm/big || echo full"""
-    found = lines(code, input=program, tmpfs=["/dev/shm:1m"], noexec=True, timeout=90)
-    assert found == ["True", "noexec", "full"]
+    code = "python3 -IS; head -c 2000000 /dev/zero >/dev/shm/big || echo full"
+    assert lines(code, input=program, tmpfs=["/dev/shm:1m"]) == ["True", "full"]
+
+
+def test_noexec_stops_the_loader_too():
+    loader = lookup.needs(b"/bin/echo")[1].decode()
+    code = f"""for top in /tmp /dev/shm /bin; do
+        cp /bin/echo $top; $top/echo $top; {loader} $top/echo loaded $top; done"""
+    assert lines(code, noexec=True) == ["/bin", "loaded /bin"]
 
 
 def test_the_policys_filter(run_probe):

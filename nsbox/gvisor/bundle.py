@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from nsbox.errors import PolicyError, SetupError
-from nsbox.linux.mounts import NOEXEC, RDONLY
+from nsbox.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
 from nsbox.plan.paths import host_link, within
 from nsbox.plan.system import PROGRAMS
 from nsbox.plan.tree import READ_ONLY
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from nsbox.wire import Op, Plan
 
 TOP = "/dev/runsc"
-PROGRAM, LOBBY, STATE = f"{TOP}/runsc", f"{TOP}/lobby", f"{TOP}/state"
+PROGRAM, STATE, CLOSED = f"{TOP}/runsc", f"{TOP}/state", f"{TOP}/closed"
+LOBBY = f"{CLOSED}/lobby"
 VIEW = f"{STATE}/view"  # the warden's copy of the planned root, for the gofer to serve
 DOOR = f"{STATE}/door"  # has a socket to the warden, if the guest's streams are a terminal
 INSIDE = "/sandbox"
@@ -40,9 +41,11 @@ def operations(plan: Plan, runsc: str, own_shm: bool) -> list[Op]:
     python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
     # The kernel lets runsc mount a /proc only if one without masks is there, even out of reach.
     ops: list[Op] = [("proc", f"{TOP}/unmasked/proc"), ("mask", f"{TOP}/unmasked")]
-    ops += [_bind(PROGRAM, runsc), ("folder", STATE), *_python(python)]
-    ops += [("folder", LOBBY + INSIDE), ("folder", f"{LOBBY}/door")]
-    ops.append(("file", f"{LOBBY}/guest.py", source("guest")))
+    ops += [_bind(PROGRAM, runsc), ("folder", STATE)]
+    # A batch collects files outside gVisor, where a link must not lead past what the policy hides.
+    ops.append(("tmpfs", CLOSED, NOSUID | NODEV, {b"mode": b"0", b"size": b"1m"}))
+    ops += [*_python(python), ("folder", LOBBY + INSIDE), ("folder", f"{LOBBY}/door")]
+    ops += [("file", f"{LOBBY}/guest.py", source("guest")), ("freeze", CLOSED)]
     mounts = list(_mounts(plan, own_shm))
     for name, terminal in ("pipes", False), ("terminal", True):
         config = _config(plan["hostname"], python, mounts, terminal)
@@ -114,14 +117,13 @@ def _mounts(plan: Plan, own_shm: bool) -> Iterator[dict[str, Any]]:
                 raise PolicyError(f"the runtime runsc cannot mount {printable(path)}: not UTF-8")
             named.append(path)
             if own_shm and (kind, path) == ("tmpfs", "/dev/shm") and path not in masks:
-                yield _own(INSIDE + path, flags, int(arguments[1][b"size"]))
+                yield _own(INSIDE + path, int(arguments[1][b"size"]))
             else:
                 yield _served(INSIDE + path, VIEW + path, flags)
 
 
-def _own(path: str, flags: int, size: int) -> dict[str, Any]:
+def _own(path: str, size: int) -> dict[str, Any]:
     options = ["mode=1777", *([f"size={size}"] if size else [])]
-    options += ["noexec"] if flags & NOEXEC else []
     return {"destination": path, "type": "tmpfs", "source": "tmpfs", "options": options}
 
 

@@ -11,7 +11,6 @@ from nsbox.gvisor import bundle, filters, settings
 from nsbox.linux import kernelfs
 from nsbox.plan import shares, system
 from nsbox.plan.paths import trace, within
-from nsbox.policy.model import SETTINGS
 
 if TYPE_CHECKING:
     from nsbox.policy.layers import Effective
@@ -49,6 +48,7 @@ def enclose(plan: Plan, effective: Effective, chain: Chain, runsc: str) -> dict[
     _check_hidden(plan, effective)
     # The gateway listens in the sandbox's network namespace, which gVisor's own stack cannot see.
     stack = "host" if plan["network"] else "gvisor"
+    shm = "gvisor" if _may_keep_shm(effective) else "host"
     flags = ["--rootless", "--ignore-cgroups", "--overlay2=none"]
     flags.append("--network=host" if plan["network"] else "--network=none")
     command["runtime"] = {
@@ -66,13 +66,20 @@ def enclose(plan: Plan, effective: Effective, chain: Chain, runsc: str) -> dict[
         },
     }
     command["filter"], plan["response"]["refusals"] = filters.for_runsc(chain)
-    # On a file of the host's, a named semaphore wakes no process that has opened it by its name.
-    quota = {"max_total_size", "max_inodes"} & effective.asked
-    counted = any(SETTINGS[name].value_in(effective.policy) is not None for name in quota)
-    plan["root"] = [*bundle.operations(plan, runsc, own_shm=not counted), *plan["root"]]
+    plan["root"] = [*bundle.operations(plan, runsc, own_shm=shm == "gvisor"), *plan["root"]]
     plan["uid"] = plan["uid"] or 1  # without a capability, user 0 cannot map itself
     plan["shares_nothing"] = False  # so none is booted on a guess that another run will follow
-    return {"network_stack": stack, "reports_refused_calls": False, "quota_covers_shm": counted}
+    return {"network_stack": stack, "shm": shm, "reports_refused_calls": False}
+
+
+def _may_keep_shm(effective: Effective) -> bool:
+    """On a file of the host's, a named semaphore wakes no process that has opened it by its name.
+
+    But init's quota cannot count gVisor's own tmpfs, whose noexec does not stop the loader either.
+    """
+    files, quota = effective.policy.filesystem, {"max_total_size", "max_inodes"} & effective.asked
+    counted = any(getattr(files, name) is not None for name in quota)
+    return not (counted or files.noexec or files.tmpfs["/dev/shm"].noexec)
 
 
 def _check_hidden(plan: Plan, effective: Effective) -> None:

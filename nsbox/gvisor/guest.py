@@ -26,14 +26,8 @@ _PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 4, 24, 38
 _CAPABILITY_VERSION_3, _SET_MODE_FILTER = 0x20080522, 1
 _ALL_CHILDREN = 0x40000000  # __WALL
 _AT_NO_AUTOMOUNT, _NT_PRSTATUS = 0x800, 1
-_CONT, _GETEVENTMSG, _GETREGSET, _SETREGSET, _SEIZE, _LISTEN = (
-    7,
-    0x4201,
-    0x4204,
-    0x4205,
-    0x4206,
-    0x4208,
-)
+_CONT, _GETEVENTMSG, _GETREGSET, _SETREGSET = 7, 0x4201, 0x4204, 0x4205
+_SEIZE, _LISTEN = 0x4206, 0x4208
 _FOLLOW_AND_HEAR = 0x8E  # PTRACE_O_TRACE{FORK,VFORK,CLONE,SECCOMP}
 _EVENT_SECCOMP, _EVENT_STOP = 7, 128
 
@@ -53,7 +47,7 @@ def main() -> None:
     try:
         last_words = _serve(warden, terminal)
     except Exception as error:
-        last_words = f"failed\0run the command\0{0}\0{error}".encode(errors="replace")
+        last_words = f"failed\0run the command\x000\0{error}".encode(errors="replace")
     _send(-1, signal.SIGKILL)
     warden.send(last_words)
     while warden.recv(64):  # runsc's end must not come before the warden has heard
@@ -85,11 +79,12 @@ def _serve(warden: _socket.socket, terminal: bool) -> bytes:
         raise OSError(ctypes.get_errno(), "cannot trace the command")
     line.send(b"!")
     status = _attend(warden, children, pid, terminal, mending)
-    return line.recv(4096) or b"ended\0%d" % status
+    failure = b"" if os.WIFSIGNALED(status) else line.recv(4096)
+    return failure or b"ended\0%d" % status
 
 
 def _give_away(folder: str) -> None:
-    """No quota would count files in gVisor's /dev, and read-only its devices take no writes."""
+    """No quota would count files in gVisor's /dev. Were it read-only, so would /dev/null be."""
     device = os.lstat(folder).st_dev
     for entry in os.scandir(folder):
         if entry.is_dir(follow_symlinks=False) and os.lstat(entry).st_dev == device:
@@ -129,7 +124,7 @@ def _forward(number: int, reach: bytes, pid: int, terminal: bool) -> None:
 
 
 def _needs_mending() -> bool:
-    """Debian 12's gVisor rejects AT_NO_AUTOMOUNT, without which its own `ls -l` does not stat.
+    """Debian 12's gVisor rejects AT_NO_AUTOMOUNT, which its own `ls` and `stat` pass.
 
     There a second filter stops those calls, and this process, as their tracer, clears the flag.
     """
@@ -199,11 +194,8 @@ class _Command:
         self.call("prctl", _PR_SET_DUMPABLE, 1)
         self.call("unshare", _NEW_USER_NAMESPACE)
         uid, gid = self._order["ids"]
-        for name, text in (
-            ("setgroups", "deny"),
-            ("uid_map", f"{uid} 0 1"),
-            ("gid_map", f"{gid} 0 1"),
-        ):
+        maps = {"setgroups": "deny", "uid_map": f"{uid} 0 1", "gid_map": f"{gid} 0 1"}
+        for name, text in maps.items():
             if name != "setgroups" or os.path.exists("/proc/self/setgroups"):
                 os.write(os.open(f"/proc/self/{name}", os.O_WRONLY), text.encode())
         self._step = "enter the root"

@@ -31,7 +31,7 @@ _BOOT_DEADLINE = 60.0
 _SI_KERNEL = 0x80
 _FATAL = set(range(1, 65)) - {signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH}
 _FATAL -= {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
-# A signal does not say whether it was sent to the group, but nsbox sends these, and only these, so.
+# A signal does not say whether it went to the whole group. These are the ones that nsbox sends so.
 _TO_GROUP = signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP, signal.SIGCONT
 
 
