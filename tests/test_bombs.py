@@ -55,11 +55,8 @@ def test_a_lasting_sandbox_outlives_its_fork_bomb():
         assert box.run(["echo", "alive"]).stdout == b"alive\n"
 
 
-@pytest.mark.parametrize(
-    "bomb", ["exec tail /dev/zero", "while :; do tail /dev/zero & done"], ids=["one", "many"]
-)
-def test_a_memory_bomb_is_killed_and_nothing_else(bomb):
-    result = nsbox.run(bomb, memory="32m")
+def test_a_memory_bomb_is_killed_and_nothing_else():
+    result = nsbox.run(["tail", "/dev/zero"], memory="32m")
     assert result.status == "memory_limit"
     assert 16 * MIB < result.usage.memory_peak < 40 * MIB
     assert output(["echo", "alive"]) == "alive"

@@ -6,7 +6,7 @@ import time
 
 import psutil
 import pytest
-from support import after_mounting, audit, cli, eventually, gone, report, sh
+from support import after_mounting, audit, cli, eventually, gone, outside, report, sh
 
 import nsbox
 from nsbox import client
@@ -92,6 +92,47 @@ def test_records_that_could_not_be_written_are_written_later(state):
     events = [record["event"].removeprefix("SANDBOX_") for record in audit()]
     assert events == ["CREATED", "ENTERED", "EXITED", "DESTROYED"]
     assert reading.verify(str(path.parent))["problems"] == []
+
+
+SHORT_OF_DESCRIPTORS = """
+import asyncio, os, resource
+from nsbox import Error, Pool, Sandbox, arun, run
+
+def pool():
+    with Pool(1) as each:
+        return each.run("true")
+
+def sandbox():
+    with Sandbox(workspace=".") as box, box.spawn("true") as process:
+        pass
+    return process.result
+
+loop, usual = asyncio.new_event_loop(), resource.getrlimit(resource.RLIMIT_NOFILE)
+fronts = [lambda: run("true"), lambda: loop.run_until_complete(arun("true")), pool, sandbox]
+for spare in range(100):
+    ok = 0
+    for front in fronts:
+        held = [os.open("/", os.O_PATH)]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, usual[1]))
+        while held[-1] < 63:
+            held.append(os.dup(held[0]))
+        for fd in held[:spare]:
+            os.close(fd)
+        try:
+            ok += front().ok
+        except Error:
+            pass
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+        for fd in held[spare:]:
+            os.close(fd)
+    if ok == len(fronts):
+        break
+print(spare)
+"""
+
+
+def test_a_caller_that_starts_short_of_descriptors_gets_errors_and_recovers(workspace, state):
+    assert 0 < int(outside([sys.executable, "-c", SHORT_OF_DESCRIPTORS], cwd=workspace)) < 30
 
 
 def test_a_dead_supervisors_chain_is_ended_once_however_old_it_is(tmp_path):
