@@ -21,7 +21,7 @@ from nsbox import api, lasting, plan, runner, sandbox
 from nsbox.api import Approve, Command, OnEvent
 from nsbox.blueprint import Blueprint
 from nsbox.client import Connection
-from nsbox.errors import SandboxError, SetupError
+from nsbox.errors import SandboxError, SetupError, trying_to
 from nsbox.policy import layers
 from nsbox.process import Spawned
 from nsbox.result import Change, Commit, Result
@@ -49,8 +49,9 @@ async def arun(
     argv, front = plan.arguments(command), runner.Front(api.as_bytes("input", input))
     blueprint = Blueprint(layers.resolve(settings), tool, approve, on_event)
     supervisor = blueprint.supervisor()
-    while (fd := supervisor.starting()) is not None and not await _readable(fd, within=0.005):
-        pass
+    with trying_to("wait for the supervisor"):
+        while (fd := supervisor.starting()) is not None and not await _readable(fd, within=0.005):
+            pass
     quick = plan.is_quick(blueprint.policy) and not callable(approve)
     steps = runner.steps(blueprint, argv, front)
     return api.deliver(await _drive(steps, _inline if quick else _in_thread), text, check)

@@ -42,8 +42,8 @@ class Lasting:
         self._history: History | None = None
         self._watching = False
         blueprint.supervisor()
-        blueprint.admit(front.ask)
         with ExitStack() as stack, trying_to("run the sandbox"):
+            blueprint.admit(front.ask)
             self.prepared, transaction = runner.plan_with_workspace(blueprint, front, stack)
             try:
                 self._open(transaction)

@@ -10,7 +10,7 @@ from typing import Any, Self
 from nsbox import api, plan, reserve, runner
 from nsbox.api import Approve, Command, OnEvent
 from nsbox.blueprint import Blueprint
-from nsbox.errors import PolicyError, SandboxError
+from nsbox.errors import PolicyError, SandboxError, trying_to
 from nsbox.interleave import Interleaver, Run, Threads
 from nsbox.policy import layers, values
 from nsbox.result import Result
@@ -46,9 +46,9 @@ class Pool:
         self._shelf = reserve.Shelf(1, self._size, None)
         self._owner: int | None = os.getpid()
         supervisor = blueprint.supervisor()
-        blueprint.admit(runner.Front().ask)
-        prepared = blueprint.prepare()
-        with ExitStack() as stack:
+        with trying_to("make the pool"), ExitStack() as stack:
+            blueprint.admit(runner.Front().ask)
+            prepared = blueprint.prepare()
             if prepared.hold:
                 stack.enter_context(prepared.hold)
             supervisor.facts()
