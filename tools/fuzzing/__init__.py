@@ -32,8 +32,9 @@ def target(weight, *seeds):
     return register
 
 
-def load():
-    for name in _MODULES:
+def load(*modules):
+    """By default all, though instrumenting their imports takes seconds."""
+    for name in modules or _MODULES:
         importlib.import_module(f"{__name__}.{name}")
     return _TARGETS
 
