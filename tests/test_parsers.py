@@ -125,6 +125,11 @@ def test_ranges_of_one_call_do_not_undo_each_other():
     assert passes(Filter("allow", (low, high)), *calls) == [True, False, False]
 
 
+def test_nor_do_tests_of_equality(tmp_path):
+    found_by_the_fuzzer = b"\x01\n9\x81\x02\x91\x00\x92\x92\x92\x92\x01\x00\x00\xff\xff\x00"
+    TARGETS["seccomp_rules"].check(found_by_the_fuzzer, tmp_path)
+
+
 @pytest.mark.parametrize("fields", [{"default": "\udc80"}, {"description": "\ud800"}])
 def test_half_a_surrogate_pair_in_a_seccomp_file(fields, tmp_path):
     (path := tmp_path / "a.json").write_text(

@@ -3,12 +3,13 @@
 import marshal
 import os
 import struct
+from collections import Counter
 from functools import lru_cache
 from typing import Any
 
 from nsbox.errors import PolicyError
 from nsbox.seccomp import PASS_PLACEHOLDER, names
-from nsbox.seccomp.rules import Condition, Filter, Rule, errno_of, guard
+from nsbox.seccomp.rules import Condition, Filter, Rule, errno_of, guard, shipped
 
 Chain = tuple[Filter, ...]
 
@@ -53,16 +54,19 @@ def _compile(source: Filter) -> bytes:
     # What a whitelist lacks is worth a record.
     default = _action(Rule((), source.default, severity="LOW"))
     launch = Rule(_LAUNCH_CALLS, "allow", (Condition(5, "eq", PASS_PLACEHOLDER),))
-    program = _export(default, *(rule for rule in source.rules if _merges_well(rule)), launch)
-    for rule in source.rules:
-        if not _merges_well(rule):
-            program = link(_export(_UNDECIDED, rule), program, _UNDECIDED)
+    apart = _entangled(source.rules, launch)
+    program = _export(default, *(rule for rule in source.rules if rule not in apart), launch)
+    for rule in apart:
+        program = link(_export(_UNDECIDED, rule), program, _UNDECIDED)
     return program
 
 
-def _merges_well(rule: Rule) -> bool:
-    """libseccomp can get a range wrong beside another rule for that call. Ours are tested."""
-    return all(each.op in ("eq", "ne", "masked") for each in rule.when) or rule in guard().rules
+def _entangled(listed: tuple[Rule, ...], launch: Rule) -> list[Rule]:
+    """libseccomp can merge the conditions of two rules for one call wrongly. Ours are tested."""
+    conditional = [rule for rule in listed if rule.when]
+    counts = Counter(name for rule in (*conditional, launch) for name in rule.names)
+    ours = *guard().rules, *shipped("default").rules
+    return [r for r in conditional if r not in ours and any(counts[name] > 1 for name in r.names)]
 
 
 def _export(default: int, *listed: Rule) -> bytes:
