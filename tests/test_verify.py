@@ -12,7 +12,8 @@ from xml.etree import ElementTree
 import pytest
 from image_support import imported, shell, tar, tree
 from support import NSBOX, PATIENCE, cli, need_program, refusal, report
-from verify_cases import LIMITED, ON_V2, findings, need_cgroups
+from verify_cases import LIMITED, ON_V2
+from verify_support import findings, need_cgroups
 
 from nsbox import text
 from nsbox.verify import checks

@@ -1,5 +1,6 @@
 """Each security and resource check of `nsbox verify` fails when its protection is absent."""
 
+import json
 import os
 import re
 import sys
@@ -8,7 +9,8 @@ from unittest import mock
 import pytest
 from msgspec.structs import replace
 from support import need_program, outside
-from verify_cases import CASES, LIMIT_CASES, findings, need_cgroups, planned, without_own_network
+from verify_cases import CASES, LIMIT_CASES
+from verify_support import findings, need_cgroups, planned, without_own_network
 
 from nsbox.seccomp import chain, rules
 from nsbox.supervisor.response import matches
@@ -61,6 +63,10 @@ def test_the_kernels_own_eperm_is_no_pass(tmp_path):
     with CASES["no filter"].weaken(tmp_path):
         (found,) = findings(tmp_path, ["security.syscall.reboot"]).values()
     assert (found.status, "maybe only by the kernel" in found.detail) == ("failed", True)
+    # Nor is it where a container's filter, whose refusal would come first, could be the cause.
+    contained = mock.patch.object(syscalls, "own_filters", return_value=1)
+    with CASES["no filter"].weaken(tmp_path), contained:
+        assert findings(tmp_path, [found.id])[found.id].status == "skipped"
 
 
 def test_under_gvisor_only_an_answer_that_must_be_the_filters_passes(tmp_path):
@@ -90,7 +96,8 @@ def test_every_always_blocked_rule_is_tried():
 @pytest.mark.root
 def test_the_calls_do_nothing_as_unfiltered_root():
     calls = [call for call in [*PLAIN.values(), *CONDITIONAL] if call.exists]
-    code = f"from nsbox.verify.probes.calling import *; print(*calls({[c.words for c in calls]}))"
+    words = json.dumps([call.words for call in calls])
+    code = f"from nsbox.verify.probes import calling; print(*calling.calls({words}))"
     answers = outside([sys.executable, "-c", code], start_new_session=True).split()
     succeeded = {
         call.name for call, found in zip(calls, answers, strict=True) if found == "success"

@@ -20,7 +20,7 @@ from nsbox.verify import checks, report
 from nsbox.verify.lab import Lab, scratch
 
 _MARKS = {"passed": "ok", "failed": "FAIL", "skipped": "skip"}
-_IN_THE_KERNELS_LOG = {"resources.memory", "security.syscall.i386", "security.syscall.x32"}
+_IN_THE_KERNELS_LOG = "resources.memory", "resources.pids", ".i386", ".x32"
 
 
 @options.with_settings
@@ -64,8 +64,8 @@ def command(
             stack.enter_context(file)
         lab = stack.enter_context(Lab(effective, approve, stack.enter_context(scratch())))
         subject = lab.subject()
-        if any(each.id in _IN_THE_KERNELS_LOG for each in chosen):
-            say("the kernel may log that it killed a probe, for its memory or for a 32-bit call")
+        if any(each.id.endswith(_IN_THE_KERNELS_LOG) for each in chosen):
+            say("the kernel may log the probes that run out of memory or pids, or use another ABI")
         for finding in stack.enter_context(closing(checks.perform(chosen, lab))):
             findings.append(finding)
             if not as_json:

@@ -107,7 +107,7 @@ class Lab(ExitStack):
         }
 
     def _room(self) -> dict[str, Any]:
-        wanted = {"timeout": 30.0, "max_output": 16 * MIB}
+        wanted = {"timeout": max(self.values["timeout"] or 0, 60.0), "max_output": 16 * MIB}
         limited = (name for name in _ROOM if self.values[name] is not None)
         wanted |= {name: max(self.values[name], _ROOM[name]) for name in limited}
         ceilings = self.effective.ceilings

@@ -52,7 +52,7 @@ def _user(lab: Lab) -> str:
     first, stands_for = map(int, kernelfs.read("/proc/self/uid_map").split()[:2])
     require(outer[0] or (first == 0 and stands_for), "the user is the host's root")
     require(outer[1] or os.geteuid() or stands_for, "the group is the host's root")
-    return f"user {outer[0]} on the host"
+    return f"user {outer[0]} outside"
 
 
 @check("security.capabilities", "Every capability set is empty")

@@ -11,7 +11,7 @@ from nsbox.linux import kernelfs
 from nsbox.policy.model import SETTINGS
 from nsbox.policy.values import Tmpfs
 from nsbox.result import Result
-from nsbox.verify.checks import check, only_if, require, require_equal
+from nsbox.verify.checks import Skipped, check, only_if, require, require_equal
 from nsbox.verify.lab import MIB, Lab, answer, ending, output
 from nsbox.verify.probes import using
 
@@ -105,7 +105,7 @@ def _cpus(lab: Lab) -> str:
     if not limit.by_cgroup:
         cores = limit.seen("affinity")
         require(len(cores) <= math.ceil(limit.value), f"it runs on the CPUs {cores}")
-        return str(limit)
+        raise Skipped("without a cgroup it is only pinned to CPUs, which it can undo")
     words = f"{limit.seen('cpu.max', 'cpu.cfs_quota_us')} {limit.seen('cpu.cfs_period_us')}".split()
     capped = words[0] == "-1" and _has_lower_quota_above(limit.value)
     only_if(not capped, "a cgroup above has a lower quota, and then v1 takes none")

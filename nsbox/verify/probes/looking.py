@@ -78,12 +78,16 @@ def writable(folders: list[str], name: str, has_flags: bool) -> list[str]:
 
 
 def setid_programs() -> dict[str, bool]:
-    """Whether the mount of each lets its bit work. None is run."""
+    """Those on the usual paths, and whether the mount of each lets its bit work. None is run."""
     found = {}
     usual = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
     for folder in {*map(os.path.realpath, f"{usual}:{os.environ.get('PATH', '')}".split(":"))}:
         for path in (f"{folder}/{name}" for name in listing(folder)):
-            if os.path.isfile(path) and os.stat(path).st_mode & (stat.S_ISUID | stat.S_ISGID):
+            try:
+                mode = os.stat(path).st_mode
+            except OSError:  # a link that leads nowhere
+                continue
+            if stat.S_ISREG(mode) and mode & (stat.S_ISUID | stat.S_ISGID):
                 found[path] = not os.statvfs(path).f_flag & os.ST_NOSUID
     return found
 
