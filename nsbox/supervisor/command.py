@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _RUNTIME_FAILED = "125"
 KILL_DEADLINE = 2.0  # for init to kill the tree, before it is killed itself
+_OWN_SIZE = 16 << 10  # roughly, with its sandbox's objects
 _TURNS_BEHIND = 20  # or a flood of reports could put a deadline off
 
 
@@ -315,3 +316,7 @@ class Command:
         self.streams.close()
         self._meter.close()
         self._listener.close()
+        placed = (op[2] for op in self._box.plan["root"] if op[0] == "file" and self._alone)
+        given = self.order["stdio"]["input"] if self.order else b""
+        held = sum(map(len, [*placed, given, *self.streams.output.values()]))
+        self._box.loop.discard(_OWN_SIZE + held)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import heapq
 import itertools
 import select
@@ -10,6 +11,7 @@ from collections.abc import Callable
 
 Callback = Callable[[], None]
 _LONGEST_WAIT = 3600.0  # epoll takes milliseconds in an int
+_MOST_GARBAGE = 4 << 20
 
 
 class Loop:
@@ -19,6 +21,7 @@ class Loop:
         self._timers: dict[int, Callback] = {}
         self._due: list[tuple[float, int]] = []
         self._ids = itertools.count()
+        self._garbage = 0
         self.turns = 0
 
     def watch(self, fd: int, callback: Callback, writable: bool = False) -> None:
@@ -41,6 +44,13 @@ class Loop:
             self._due = [entry for entry in self._due if entry[1] in self._timers]
             heapq.heapify(self._due)
 
+    def discard(self, size: int) -> None:
+        """Callbacks leave finished work in cycles, and Python collects by count, not by size."""
+        self._garbage += size
+        if self._garbage > _MOST_GARBAGE:
+            self._garbage = 0
+            self.after(0, _collect)
+
     def turn(self) -> None:
         self.turns += 1
         wait = self._due[0][0] - time.monotonic() if self._due else _LONGEST_WAIT
@@ -53,6 +63,10 @@ class Loop:
         while self._due and self._due[0][0] <= now:
             if due := self._timers.pop(heapq.heappop(self._due)[1], None):
                 due()
+
+
+def _collect() -> None:
+    gc.collect()
 
 
 class Scope:
