@@ -1,7 +1,7 @@
 """SIGKILL for a random part of nsbox, at a random moment."""
 
 from faults import family
-from faults.jobs import pick
+from faults.jobs import Job, pick
 from faults.load import Fault
 
 # "both" are the caller and its supervisor at once. "command" may still be waiting for its order.
@@ -42,5 +42,8 @@ class Killer:
                 if caller.pid in pids:
                     load.hear_out(caller)
                 return
-        if load.flying:  # there is no such process just now
+        # There is no such process just now. After the last run, another one brings most kinds.
+        if load.flying or kind not in ("mould", "gateway"):
+            if callers and not load.flying:
+                load.start(Job(next(load.numbers), ending="timeout"), callers[0])
             load.after(0.1, lambda: self._kill(kind))
