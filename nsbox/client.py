@@ -53,7 +53,7 @@ class Supervisor:
         return self._helper.channel.fileno() if self._facts is None and not self.failure else None
 
     def is_dead(self) -> bool:
-        return bool(self.failure) or self._helper.channel.hung_up(0)
+        return bool(self.failure) or self._helper.has_exited() or self._helper.channel.hung_up(0)
 
     def open_channel(self) -> Channel:
         """Raises ConnectionError if the supervisor has died."""
@@ -81,7 +81,7 @@ class Supervisor:
 
     def diagnose(self) -> str:
         """Say why a run's channel broke. If the supervisor is dead, clean up in its place."""
-        if not (self.failure or self._helper.channel.hung_up(within=1)):
+        if not (self.is_dead() or self._helper.channel.hung_up(within=1) or self.is_dead()):
             return "the supervisor dropped the run, most likely as it is out of file descriptors"
         with self._lock:
             if self._facts is None and self.failure is None:

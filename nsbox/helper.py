@@ -62,6 +62,13 @@ class Helper:
         lines = os.pread(self._log.fileno(), 4096, start).decode(errors="replace").splitlines()
         return lines[-1] if lines else "it was killed"
 
+    def has_exited(self) -> bool:
+        """Its channel does not show that while a fork of it holds a copy."""
+        try:
+            return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+        except ChildProcessError:  # it has been reaped
+            return True
+
     def stop(self) -> None:
         """Let the helper clean up and exit, and reap it."""
         self.channel.finish()

@@ -1,17 +1,19 @@
 """Faults that tools/faults meets only by chance, each brought about on purpose."""
 
+import ctypes
 import os
 import sys
 import time
 
 import psutil
 import pytest
-from support import after_mounting, audit, cli, eventually, gone, outside, report, sh
+from support import after_mounting, audit, cli, eventually, gone, need, outside, report, sh
 
 import nsbox
 from nsbox import client
 from nsbox import state as state_folder
 from nsbox.audit import log, orphans, reading
+from nsbox.channel import close_all
 
 
 def supervisor():
@@ -56,6 +58,19 @@ def test_a_stage_fits_the_supervisor_that_replaces_a_dead_one(workspace):
     kill(supervisor())
     assert sh("touch new", workspace=workspace).ok
     assert client.supervisor(None).facts()["sandbox_user"] == user
+
+
+def test_a_dead_supervisor_is_replaced_while_a_fork_of_it_holds_its_channel():
+    assert sh("true").ok
+    pidfd, pidfd_getfd = os.pidfd_open(supervisor().pid), 438
+    copy = ctypes.CDLL(None).syscall(pidfd_getfd, pidfd, 3, 0)
+    try:
+        need(copy >= 0, "this kernel lets no process take its child's descriptor")
+        kill(dead := supervisor())
+        assert supervisor().pid != dead.pid
+        assert sh("true").ok
+    finally:
+        close_all([fd for fd in (pidfd, copy) if fd >= 0])
 
 
 def test_a_run_that_fills_the_logs_disk_is_recorded_to_its_end(tmp_path):
