@@ -251,6 +251,16 @@ def test_a_terminal(screen):
     screen.expect("status 130")
 
 
+def test_ctrl_z_suspends_to_the_outer_shell(screen):
+    screen.type(f"{EXEC} {FLAG} sh -c 'echo begun >&2; read word; echo $word$word' >out")
+    screen.expect("begun")
+    screen.press("C-z")
+    screen.prompt("host$")
+    screen.type("fg; cat out")
+    screen.type("ab")
+    screen.expect("abab")
+
+
 def test_what_needs_more_than_one_command_or_reports_is_refused(state):
     with pytest.raises(
         nsbox.PolicyError, match="runtime runsc cannot go with a sandbox that lasts"
