@@ -12,8 +12,9 @@ AS_EACH_USER = pytest.mark.parametrize(
 
 
 @pytest.fixture(autouse=True)
-def needs_runsc():
+def needs_runsc(limits_in_force):
     support.need_program("runsc")
+    support.need(limits_in_force["memory"]["by"].startswith("cgroup"), "no cgroup is delegated")
 
 
 def sh(code, **settings):

@@ -17,6 +17,7 @@ from support import (
     MIB,
     NSBOX,
     PATIENCE,
+    after_mounting,
     audit,
     call,
     cgroups_named,
@@ -25,6 +26,7 @@ from support import (
     eventually,
     gone,
     output,
+    refusal,
     weakened,
 )
 from test_terminal import EXEC, screen
@@ -97,7 +99,6 @@ def test_a_timeout_keeps_the_output_and_leaves_nothing():
     assert sentry_below(os.getpid()) is None
 
 
-@pytest.mark.cgroups
 def test_memory_and_cpu_time(run_probe):
     result = run_probe("allocate", 200, memory="96m", **RUNSC)
     assert (result.status, result.exit_code, result.stdout) == ("memory_limit", 137, "")
@@ -105,6 +106,12 @@ def test_memory_and_cpu_time(run_probe):
     result = run_probe("spin", 20, cpu_time=0.8, **RUNSC)
     assert (result.status, result.exit_code) == ("cpu_limit", 124)
     assert result.usage.cpu_time >= 0.8
+
+
+def test_without_a_cgroup_the_memory_limit_is_refused_not_polled():
+    no_cgroups = after_mounting("mount -t tmpfs none /sys/fs/cgroup")
+    assert "cannot enforce --memory" in refusal("exec", FLAG, "true", before=no_cgroups)
+    assert cli("exec", FLAG, "--memory=none", "true", before=no_cgroups).returncode == 0
 
 
 def test_the_command_cannot_reach_its_init_or_the_lobby():

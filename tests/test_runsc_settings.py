@@ -126,7 +126,6 @@ def test_an_image_needs_no_python(user, state):
     assert lines(code, **root) == ["in the image", "4.4.0", "none"]
 
 
-@pytest.mark.cgroups
 def test_the_limits_on_processes_files_and_cpus(probe):
     last = max(os.sched_getaffinity(0))
     code = """
@@ -171,7 +170,6 @@ def test_what_acts_outside_gvisor_is_planned_as_natively(tmp_path):
         sh("true", require_signed=True, rootfs=tmp_path)
 
 
-@pytest.mark.cgroups
 def test_using_up_gvisors_threads_is_the_commands_doing(run_probe, monkeypatch):
     monkeypatch.setattr(enclosure, "_host_tasks", lambda pids: 150)
     result = run_probe("forks", 90, **RUNSC)

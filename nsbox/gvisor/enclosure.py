@@ -67,6 +67,7 @@ def enclose(plan: Plan, effective: Effective, chain: Chain, runsc: str) -> dict[
     }
     command["filter"], plan["response"]["refusals"] = filters.for_runsc(chain)
     plan["root"] = [*bundle.operations(plan, runsc, own_shm=shm == "gvisor"), *plan["root"]]
+    plan["required"].append("memory")  # gVisor keeps little of it mapped, so polling would miss it
     plan["uid"] = plan["uid"] or 1  # without a capability, user 0 cannot map itself
     plan["shares_nothing"] = False  # so none is booted on a guess that another run will follow
     return {"network_stack": stack, "shm": shm, "reports_refused_calls": False}
