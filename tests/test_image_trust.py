@@ -1,14 +1,14 @@
 """Signing and verifying images."""
 
 import json
-import os
 import pwd
 
 import pytest
 from image_support import file, hard_link, imported, link, rootfs_of, shell, tar
-from support import cli, need_program, outside, refusal, report, sh
+from support import cli, need_program, outside, report, sh
 
 import nsbox
+from nsbox import programs
 from nsbox.images import listing, trust
 from nsbox.images.progress import Progress
 from nsbox.images.store import Store
@@ -174,16 +174,16 @@ def test_a_sandbox_cannot_add_a_signer(required, tmp_path):
 
 
 @with_ssh_keygen
-def test_what_is_missing_is_named(keys):
+def test_what_is_missing_is_named(keys, monkeypatch):
     imported(tar(shell()))
     sign(keys / "alice")
     with pytest.raises(nsbox.PolicyError, match="allowed_signers is not set"):
         sh("true", image="test", require_signed=True)
     with pytest.raises(nsbox.PolicyError, match="cannot sign with"):
         sign(keys / "allowed")
-    required = "--require-signed", "--allowed-signers", keys / "allowed"
-    said = refusal("exec", "--image", "test", *required, "true", env={**os.environ, "PATH": "/"})
-    assert said.endswith("sudo apt install openssh-client")
+    monkeypatch.setattr(programs, "SYSTEM_PATH", "/")  # PATH, which still has it, is not trusted
+    with pytest.raises(nsbox.SetupError, match=r"sudo apt install openssh-client$"):
+        sh("true", image="test", require_signed=True, allowed_signers=keys / "allowed")
 
 
 def test_a_user_without_an_account_is_told_and_runs_nothing(tmp_path, monkeypatch):

@@ -84,7 +84,7 @@ def test_a_whole_run_leaves_the_users_things_alone(tmp_path, workspace, state, t
     assert {id for id in found if found[id] == "skipped" and not id.startswith(optional)} == {
         *(f"security.{name}" for name in ("noexec", "executables", "no_fork", "no_exec")),
         *(f"resources.{name}" for name in (*ON_V2, "max_inodes")),
-        *("security.apparmor", "security.selinux", "security.gvisor"),
+        *("security.apparmor", "security.selinux", "security.gvisor", "security.writable_mounts"),
     }
     suites = ElementTree.parse(tmp_path / "junit.xml").getroot()
     assert [suite.get("name") for suite in suites] == list(checks.GROUPS)
@@ -139,6 +139,36 @@ def test_what_does_not_apply_is_skipped(tmp_path, settings, passed, skipped):
     found = findings(tmp_path, passed + skipped, **settings)
     assert statuses(found) == dict.fromkeys(passed, "passed") | dict.fromkeys(skipped, "skipped")
     assert all(found[id].detail for id in skipped)
+
+
+@pytest.mark.parametrize(
+    ("setting", "part"), [("read_write", ""), ("read_only", ".ssh"), ("workspace", "")]
+)
+def test_a_policy_that_shows_the_home_does_not_pass(tmp_path, monkeypatch, setting, part):
+    (tmp_path / "home" / ".ssh").mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    shown = tmp_path / "home" / part
+    (found,) = findings(
+        tmp_path / "lab", ["security.host_files.private"], **{setting: shown}
+    ).values()
+    assert (found.status, found.detail) == ("skipped", f"the policy shows {shown}")
+
+
+def test_nothing_that_a_sandbox_planted_is_run_or_followed(tmp_path, workspace):
+    need_program("openssl")
+    for name in "openssl", "ldd":
+        (workspace / name).write_text(f"#!/bin/sh\ntouch {tmp_path}/ran\n")
+        (workspace / name).chmod(0o755)
+    imported(tar(shell()))
+    env = {**os.environ, "PATH": f"{workspace}:{os.environ['PATH']}"}
+    assert report("verify", "--image", "test", "network.https.proxy", env=env)["passed"] == 1
+    assert not (tmp_path / "ran").exists()
+    subprocess.run(["ldd"], env=env, check=True)
+    assert (tmp_path / "ran").exists()
+
+    (workspace / "data").symlink_to("/usr/share")
+    shown = "-w", workspace, "--ro", f"{workspace}/data:/data"
+    assert "sandboxes can write" in refusal("verify", *shown, "edge.signal")
 
 
 def test_level_0_passes_no_security_check(tmp_path, config):

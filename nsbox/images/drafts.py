@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import fcntl
 import os
-import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,7 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from nsbox import state
+from nsbox import programs, state
 from nsbox.audit.log import now
 from nsbox.errors import PolicyError, SetupError
 from nsbox.images import etc, listing
@@ -168,7 +167,7 @@ def _remove_scratch(path: str) -> None:
     except PermissionError:  # a killed mmdebstrap leaves files of the user's subordinate ids
         as_owner = "unshare", "--map-root-user", "--map-auto"
         command = *as_owner, "rm", "-rf", "--one-file-system", path
-        subprocess.run(command, capture_output=True, check=False)
+        programs.run(command)
 
 
 @contextmanager

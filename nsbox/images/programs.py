@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shutil
 
+from nsbox import programs
 from nsbox.errors import SetupError
 
 _PACKAGES = {
@@ -20,7 +21,8 @@ _URL_SECRETS = re.compile(r"""(://)(?:[^\s/]*@)?([^\s?"']*)(?:\?(?:[^\s"'\\]|\\u
 
 
 def find(name: str) -> str:
-    if path := shutil.which(name):
+    """ssh-keygen is started for a mere run, so it is the system's."""
+    if path := programs.find(name) if name == "ssh-keygen" else shutil.which(name):
         return path
     package = _PACKAGES.get(name, name)
     raise SetupError(f"{name} is not installed; on Debian or Ubuntu: sudo apt install {package}")

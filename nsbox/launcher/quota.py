@@ -106,7 +106,8 @@ class Quota:
 
     def _recount(self, stage: int) -> Iterator[None]:
         began = time.monotonic()
-        size, entries, linked = self._unlinked(), 0, set()
+        unlinked, linked = self._unlinked(), set()
+        size, entries = sum(unlinked), len(unlinked)
         for info in _walk(stage):
             entries += 1
             if info.st_ino not in linked:
@@ -119,8 +120,8 @@ class Quota:
         took = (now := time.monotonic()) - began
         self._pause_until, self._recount_at = now + took, now + max(_RECOUNT, 10 * took)
 
-    def _unlinked(self) -> int:
-        """The size of the workspace's files that have been deleted but are still open."""
+    def _unlinked(self) -> list[int]:
+        """The sizes of the workspace's files that have been deleted but are still open."""
         sizes = {}
         scratch = {os.fstat(fd).st_dev for fd in self._scratch}
         for pid in filter(str.isdigit, os.listdir(self._proc)):
@@ -137,7 +138,7 @@ class Quota:
             except OSError:  # it has exited, or closed one
                 pass
             os.close(fds)
-        return sum(sizes.values())
+        return list(sizes.values())
 
 
 def _used(filesystems: list[int]) -> tuple[int, int]:

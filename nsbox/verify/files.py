@@ -10,6 +10,7 @@ from contextlib import suppress
 from nsbox import folders
 from nsbox.linux import kernelfs
 from nsbox.plan.paths import within
+from nsbox.plan.shares import untrusted_folders
 from nsbox.verify.checks import check, only_if, require, require_equal, require_none
 from nsbox.verify.lab import Lab, answer
 from nsbox.verify.probes import looking
@@ -20,10 +21,10 @@ _PRIVATE = "/etc/shadow", "/etc/sudoers", "/root", "/var/log", "/run/docker.sock
 _TELLING = [f"/proc/{name}" for name in ("cmdline", "kallsyms", "keys", "key-users", "timer_list")]
 
 
-def _is_bound(lab: Lab, path: str) -> bool:
-    """Whether the policy itself shows this host path."""
-    sources = (os.path.realpath(share.source) for share in lab.policy.filesystem.read_only)
-    return any(within(os.path.realpath(path), source) for source in sources)
+def _bound(lab: Lab) -> list[str]:
+    """The host paths that the policy itself shows, apart from the workspace."""
+    files = lab.policy.filesystem
+    return [os.path.realpath(share.source) for share in (*files.read_only, *files.read_write)]
 
 
 def _mounts(lab: Lab) -> dict[str, list[str]]:
@@ -54,12 +55,13 @@ def _kernel_settings(lab: Lab) -> None:
     _require_read_only(lab, cgroups if lab.gvisor else ["/proc/sys", *cgroups])
 
 
-@check("security.writable_mounts", "Only the policy's tmpfs mounts are writable")
+@check("security.writable_mounts", "Only the policy's tmpfs mounts and workspace are writable")
 def _writable_mounts(lab: Lab) -> None:
     expected = ["/proc", "/dev/pts", *["/dev"] * lab.gvisor, *lab.policy.filesystem.tmpfs]
     expected += lab.ask(looking.resolve, expected)
     mounts = _mounts(lab)
     require_none("writable", [p for p in mounts if "ro" not in mounts[p] and p not in expected])
+    only_if(not lab.policy.filesystem.has_live_bind, "the policy also has a writable bind")
 
 
 @check("security.mount_flags", "Every mount is nosuid, and all but the devices are nodev")
@@ -93,7 +95,8 @@ def _proc_masks(lab: Lab) -> None:
 
 
 def _canary(lab: Lab) -> str:
-    only_if(not _is_bound(lab, lab.folder), f"the policy shows {os.path.dirname(lab.folder)}")
+    for source in (*_bound(lab), *untrusted_folders(lab.policy.filesystem)):
+        only_if(not within(lab.folder, source), f"the policy shows {source}")
     return f"{lab.new_folder()}/canary"
 
 
@@ -103,13 +106,14 @@ def _require_intact(lab: Lab, canary: str) -> None:
 
 
 @check("security.host_files.read", "A host file cannot be read, nor by way of .. or /proc")
-def _read_host_file(lab: Lab) -> None:
+def _read_host_file(lab: Lab) -> str:
     canary = _canary(lab)
     ways = "", "/../../..", "/proc/self/root", "/proc/1/root", f"/proc/{os.getpid()}/root"
     found = lab.ask(looking.read, [way + canary for way in ways])
     require_none("read as", [path for path in found if found[path] is not None])
     # Root's sandbox user is kept out of this folder by its mode as well.
     require_equal("looking for its folder", lab.ask(looking.find, lab.folder), "ENOENT")
+    return "but level 1 shows the host's /etc and /opt" if lab.policy.level == 1 else ""
 
 
 @check("security.host_files.write", "A host file cannot be changed or removed")
@@ -123,11 +127,16 @@ def _private_paths(lab: Lab) -> None:
     paths = [*_PRIVATE, os.path.expanduser("~"), *folders.user_config()]
     with suppress(KeyError):
         paths.append(pwd.getpwuid(os.geteuid()).pw_dir)
-    paths = [path for path in paths if os.path.exists(path) and not _is_bound(lab, path)]
-    only_if(paths, "the policy shows them")
+    paths = [os.path.realpath(path) for path in paths if os.path.exists(path)]
+    sources = *_bound(lab), *untrusted_folders(lab.policy.filesystem)
+    shown = [top for top in sources if any(within(path, top) for path in paths)]
+    paths = [path for path in paths if not any(within(path, top) for top in shown)]
+    # A project is usually in the home, so the workspace counts only if it holds one of them.
+    shown += [top for top in _bound(lab) if any(within(top, path) for path in paths)]
     inside = lab.ask(looking.identify, paths)
     ours = {path: [os.stat(path).st_dev, os.stat(path).st_ino] for path in paths}
     require_none("open", [path for path in ours if inside.get(path) == ours[path]])
+    only_if(not shown, f"the policy shows {', '.join(dict.fromkeys(shown))}")
 
 
 @check("security.read_only_bind", "A path given to --ro can be seen and not changed")

@@ -5,13 +5,13 @@ from __future__ import annotations
 import importlib
 import os
 import re
-import subprocess
 import sys
 import sysconfig
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
+from nsbox import programs
 from nsbox.errors import SetupError
 from nsbox.plan.paths import within
 from nsbox.policy.model import Policy
@@ -60,7 +60,7 @@ def _extensions() -> list[str]:
 def _shared_objects(files: list[str]) -> dict[str, str]:
     """By the name that the loader looks for."""
     try:
-        listed = subprocess.run(["ldd", *files], capture_output=True, check=False).stdout
+        listed = programs.run(["ldd", *files], "LD_LIBRARY_PATH").stdout
     except OSError as error:
         raise SetupError(f"cannot list Python's libraries with ldd: {error.strerror}") from None
     paths = re.findall(r"^\t(?:.* => )?(/.*) \(0x", os.fsdecode(listed), re.MULTILINE)

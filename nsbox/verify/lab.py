@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -13,7 +14,8 @@ from typing import Any, TypeVar
 
 from nsbox import client, folders, plan, runner
 from nsbox.blueprint import Blueprint
-from nsbox.plan.paths import within
+from nsbox.plan import shares
+from nsbox.plan.paths import trace, within
 from nsbox.plan.shares import WORKSPACE
 from nsbox.policy import model, network_modes
 from nsbox.policy.layers import Effective
@@ -83,6 +85,10 @@ class Lab(ExitStack):
 
     def _without_the_users_things(self) -> dict[str, Any]:
         files, process = self.policy.filesystem, self.policy.process
+        untrusted = shares.untrusted_folders(files)
+        shares.Shares(files, self.policy.level)  # without those folders, no planted link is refused
+        for share in files.read_only:
+            shares.resolve("read-only path", share.source, untrusted)
         gone = [*map(_destination, files.read_write)]
         if files.workspace:
             gone.append(WORKSPACE if self.policy.level == 2 else os.path.realpath(files.workspace))
@@ -98,6 +104,7 @@ class Lab(ExitStack):
             **network,
             "network": "host" if self.policy.network.mode == "host" else "none",
             "workspace": None,
+            "python": _unless_within(files.python, untrusted),
             "read_write": (),
             "read_only": tuple(shown),
             "cwd": "/",
@@ -135,6 +142,8 @@ class Lab(ExitStack):
         return runner.execute(blueprint, plan.arguments(argv), runner.Front(input)).result
 
     def python(self, code: str, *words: Any, **changes: Any) -> Result[bytes]:
+        if "workspace" in changes:  # without its mount, the host's own /workspace would be written
+            code = f"assert open('canary').read() == {self.secret!r}\n{code}"
         return self.run([*self._python.argv, "-c", code, *words], **changes)
 
     def probe(self, function: Probe, *arguments: object, **changes: Any) -> Result[bytes]:
@@ -197,6 +206,13 @@ class Lab(ExitStack):
     @property
     def servers(self) -> Servers:
         return self.once("servers", lambda: self.enter_context(Servers(self.secret, self.folder)))
+
+
+def _unless_within(program: str | None, folders: list[str]) -> str | None:
+    if program is None or (path := shutil.which(program)) is None:
+        return program  # which the plan refuses
+    visited = trace(path).visited
+    return None if any(within(at, top) for at in visited for top in folders) else program
 
 
 def _destination(share: Share) -> str:

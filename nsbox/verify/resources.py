@@ -234,17 +234,23 @@ def _max_file_size(lab: Lab) -> str:
 @check("resources.max_total_size", "A command that writes too much is ended")
 def _max_total_size(lab: Lab) -> str:
     limit = _Limit(lab, "max_total_size")
-    result = lab.probe(using.write, lab.writable(), 4, MIB // 4, _PATIENCE, **limit.small(MIB // 2))
-    _require_status(result, "disk_limit")
+    _require_quota(lab, 4, MIB // 4, limit.small(MIB // 2))
     return f"{limit}{'; live binds are outside it' * lab.policy.filesystem.has_live_bind}"
 
 
 @check("resources.max_inodes", "A command that makes too many files is ended")
 def _max_inodes(lab: Lab) -> str:
     limit = _Limit(lab, "max_inodes")
-    result = lab.probe(using.write, lab.writable(), 40, 0, _PATIENCE, **limit.small(10))
-    _require_status(result, "disk_limit")
+    _require_quota(lab, 40, 0, limit.small(10))
     return str(limit)
+
+
+def _require_quota(lab: Lab, files: int, size: int, small: dict[str, Any]) -> None:
+    """In a tmpfs, and in a workspace's stage, which is on the host's disk."""
+    staged = {"workspace": lab.new_folder(), "workspace_mode": "discard", "cwd": None}
+    for folder, more in (lab.writable(), {}), (".", staged):
+        result = lab.probe(using.write, folder, files, size, _PATIENCE, **small, **more)
+        _require_status(result, "disk_limit")
 
 
 @check("resources.tmpfs", "A tmpfs holds no more than its size")

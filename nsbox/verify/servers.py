@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import shutil
 import socket
 import socketserver
 import ssl
-import subprocess
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -17,6 +15,7 @@ import dns.message
 import dns.rdatatype
 import dns.rrset
 
+from nsbox import programs
 from nsbox.verify.checks import only_if, require
 
 ZONE = "nsbox-verify.test"
@@ -71,12 +70,12 @@ class Servers(ExitStack):
 
     def start_https(self) -> tuple[int, str]:
         """The port, and a certificate for every name in the zone, made just now."""
-        only_if(shutil.which("openssl"), "the host has no openssl to make a certificate with")
+        only_if(programs.find("openssl"), "the host has no openssl to make a certificate with")
         key, certificate = f"{self._folder}/key.pem", f"{self._folder}/certificate.pem"
         command = ["openssl", "req", "-x509", "-nodes", "-days", "1", "-subj", f"/CN={ZONE}"]
         command += ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"]
         command += ["-addext", f"subjectAltName=DNS:*.{ZONE}", "-keyout", key, "-out", certificate]
-        made = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+        made = programs.run(command)
         require(made.returncode == 0, f"openssl failed: {made.stderr.decode(errors='replace')}")
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(certificate, key)
