@@ -10,8 +10,10 @@ from support import NSBOX, Sleeper, need_program, output, outside, refusal, sh, 
 
 import nsbox
 from nsbox import folders
+from nsbox.batch import policies, portable
 from nsbox.linux import kernelfs
 from nsbox.linux.mounts import RDONLY
+from nsbox.policy import layers
 
 HAS_APPARMOR = kernelfs.read_optional("/sys/module/apparmor/parameters/enabled") == "Y"
 OTHERS = """
@@ -77,6 +79,25 @@ def test_bad_labels_are_refused(settings, words):
 def test_none_lifts_the_label_of_a_policy():
     result = nsbox.run(["true"], policy={"process": {"apparmor": "a"}}, apparmor="none")
     assert (result.ok, result.enforced["apparmor"]) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "other"),
+    [("apparmor", "a", "none"), ("apparmor", "a", "lax"), ("selinux", "u:r:t", "none")],
+)
+def test_no_policy_takes_down_a_configured_wall(config, name, value, other):
+    config(f"[process]\n{name} = '{value}'")
+    with pytest.raises(nsbox.PolicyError, match=f"{name} {value} .* cannot be changed"):
+        nsbox.run(["true"], policy={"process": {name: other}})
+
+
+@pytest.mark.parametrize("text", ["runtime = 'runsc'", "[process]\napparmor = 'a'"])
+def test_a_configured_wall_goes_along_to_a_cluster_s_nodes(config, text):
+    config(text)
+    here = policies.for_batch(layers.resolve({}))
+    terms = portable.terms({}, here, ())
+    config("")
+    assert terms.resolve().policy == here.policy != policies.for_batch(layers.resolve({})).policy
 
 
 @in_the_guest

@@ -128,6 +128,23 @@ def test_the_command_cannot_reach_its_init_or_the_lobby():
     assert lines(code, uid=0, gid=0) == ["alive", "closed", "0" * 16, fds]
 
 
+def test_a_pipe_that_init_owns_does_not_signal_it():
+    code = """if True:
+        import fcntl, os
+        for number in 0, 9, 15, 19, 20, 32:
+            ours, theirs = os.pipe()
+            try:
+                fcntl.fcntl(ours, fcntl.F_SETOWN, 1)
+                fcntl.fcntl(ours, fcntl.F_SETSIG, number)
+            except PermissionError:
+                print(number)
+                continue
+            fcntl.fcntl(ours, fcntl.F_SETFL, os.O_ASYNC)
+            os.write(theirs, b"!")
+        """
+    assert lines(["python3", "-ISc", code]) == ["9", "19"]
+
+
 def test_stat_works_and_job_control_survives_the_mending():
     code = """
         stat -c %F /etc/passwd; sleep 200 & kill -STOP $!

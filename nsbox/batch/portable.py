@@ -40,4 +40,7 @@ def terms(given: Mapping[str, Any], effective: Effective, approve: tuple[str, ..
     # Never the variables of Ray's worker, which hold the cluster's credentials.
     passed = {"env_mode": "clean", "env": environment.passed(policy) | policy.process.env}
     sources += [flags, Layer("the caller's environment", values=passed)]
+    walls = {name: SETTINGS[name].value_in(policy) for name in layers.WALLS}
+    walls = {name: value for name, value in walls.items() if value != SETTINGS[name].default}
+    sources.append(Layer("the caller's configuration", values=walls))
     return Terms(__version__, sources, approve, policy.resources.cpus or 1.0)

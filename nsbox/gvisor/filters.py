@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import struct
+from signal import SIGKILL, SIGSTOP
 
 from msgspec.structs import replace
 
 from nsbox.linux.calls import MACHINE
 from nsbox.seccomp import cache
 from nsbox.seccomp.compiler import Chain
-from nsbox.seccomp.rules import Filter, Rule, errno_of
+from nsbox.seccomp.rules import Condition, Filter, Rule, errno_of
 
 # With these the warden and runsc build their namespaces, and the sentry traces the command.
 _NEEDED = {
@@ -19,20 +20,27 @@ _NEEDED = {
 _INSTRUCTION = struct.Struct("HBBI")
 _LOAD, _IF_EQUAL, _IF_SET, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ERRNO, _NOTIFY, _TRACE, _ALLOW = 0x0005_0000, 0x7FC0_0000, 0x7FF0_0000, 0x7FFF_0000
-_AT_NO_AUTOMOUNT = 0x800
+_AT_NO_AUTOMOUNT, _F_SETSIG = 0x800, 10
 # statx and newfstatat: the number, the argument with the flags, and its place in user_regs_struct.
 _STATS = {"x86_64": [(332, 2, 12), (262, 3, 7)], "aarch64": [(291, 2, 2), (79, 3, 3)]}
 
 
 def for_command(chain: Chain) -> bytes:
     """gVisor has no seccomp listener, so the filter itself answers as the supervisor would."""
-    program, _ = cache.compiled(tuple(map(_silent, chain)))
+    program, _ = cache.compiled(tuple(map(_silent, (chain[0], _spare_init(), *chain[1:]))))
     default = chain[-1].default
     unlisted = _ERRNO | errno_of("ENOSYS" if default in ("allow", "kill") else default)
     return b"".join(
         _INSTRUCTION.pack(code, yes, no, unlisted if (code, value) == (_RETURN, _NOTIFY) else value)
         for code, yes, no, value in _INSTRUCTION.iter_unpack(program)
     )
+
+
+def _spare_init() -> Filter:
+    """gVisor lets the command make init the owner of a pipe, and init cannot block these two."""
+    setting = Condition(1, "masked", _F_SETSIG, 0xFFFFFFFF)
+    fatal = (Condition(2, "masked", int(number), 0xFFFFFFFF) for number in (SIGKILL, SIGSTOP))
+    return Filter("allow", tuple(Rule(("fcntl",), "EPERM", (setting, each)) for each in fatal))
 
 
 def for_runsc(chain: Chain) -> tuple[bytes, bytes]:

@@ -24,6 +24,7 @@ _ROOT = "/sandbox"  # as in bundle.py
 _NEW_USER_NAMESPACE = 0x10000000
 _PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 4, 24, 38
 _CAPABILITY_VERSION_3, _SET_MODE_FILTER = 0x20080522, 1
+_RT_SIGPROCMASK = {"x86_64": 14, "aarch64": 135}
 _ALL_CHILDREN = 0x40000000  # __WALL
 _AT_NO_AUTOMOUNT, _NT_PRSTATUS = 0x800, 1
 _CONT, _GETEVENTMSG, _GETREGSET, _SETREGSET = 7, 0x4201, 0x4204, 0x4205
@@ -61,7 +62,8 @@ def _serve(warden: _socket.socket, terminal: bool) -> bytes:
     os.setresuid(1, 0, 1)
     for number in signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ:  # which Python has changed
         signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, signal.SIGTTOU])
+    # See filters._spare_init. The raw call also blocks the two signals that libc keeps to itself.
+    _syscall(_RT_SIGPROCMASK[os.uname().machine], 0, struct.pack("Q", 2**64 - 1), 0, 8, 0, 0)
     children = _libc.signalfd(-1, struct.pack("Q120x", 1 << signal.SIGCHLD - 1), os.O_CLOEXEC)
     _give_away(f"{_ROOT}/dev")
     mending = _needs_mending()

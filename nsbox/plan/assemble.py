@@ -182,6 +182,7 @@ def _surroundings() -> tuple[object, ...]:
 
 def _is_simple(prepared: Prepared, policy: Policy) -> bool:
     simple = policy.process.env_mode == "clean" and "/" not in policy.syscalls.profile
+    simple &= not policy.process.selinux  # which may have turned permissive
     return simple and prepared.plan["shares_nothing"]
 
 

@@ -19,6 +19,7 @@ from nsbox.policy.values import Tmpfs
 
 # For these, none is the least that can be asked for, not the most.
 _NONE_IS_ZERO = "memory_reservation", "pad_time"
+WALLS = "runtime", "apparmor", "selinux"  # which no file can take down once a source has set them
 _AS_LEVEL_0 = ("workspace_mode", "direct"), ("runtime", "native")
 
 
@@ -119,12 +120,8 @@ class Merger:
             self._configured -= given.keys()
         if self.values["require_signed"]:
             self._keep_trust(given, layer.origin)
-        leaves_gvisor = (self.values["runtime"], given.get("runtime")) == ("runsc", "native")
-        if leaves_gvisor and layer.origin not in ("flag", "keyword"):
-            raise PolicyError(
-                f"{self.cite('runtime')} cannot be changed ({layer.origin}), "
-                "except by the flag or keyword"
-            )
+        if layer.origin not in ("flag", "keyword"):
+            self._keep_walls(given, layer.origin)
         for keyword, value in given.items():
             earlier, origin = self.values[keyword], layer.origin
             if keyword == "tmpfs":
@@ -149,6 +146,14 @@ class Merger:
                         both = f"{earlier.origin} and {layer.origin}"
                         raise PolicyError(f"the cpuset ceilings of {both} have no CPU in common")
                 self.ceilings[keyword] = Ceiling(value, layer.origin, rank)
+
+    def _keep_walls(self, given: dict[str, Any], origin: str) -> None:
+        for keyword in filter(given.__contains__, WALLS):
+            if self.values[keyword] not in (SETTINGS[keyword].default, given[keyword]):
+                raise PolicyError(
+                    f"{self.cite(keyword)} cannot be changed ({origin}), "
+                    "except by the flag or keyword"
+                )
 
     def _keep_trust(self, given: dict[str, Any], origin: str) -> None:
         """Once a source requires signed images, no later one can lift that or add a signer."""
