@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from nsbox.seccomp.names import number_of
 
 NSBOX = [sys.executable, "-m", "nsbox"]
 IS_ROOT = os.geteuid() == 0
+KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 PATIENCE = 120  # seconds until a wait counts as a hang; no test measures speed
 MIB = 1 << 20
 

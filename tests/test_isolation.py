@@ -6,7 +6,18 @@ import subprocess
 import sys
 
 import pytest
-from support import IS_ROOT, NSBOX, Sleeper, cli, output, outside, sh, weakened, without_filters
+from support import (
+    IS_ROOT,
+    KERNEL,
+    NSBOX,
+    Sleeper,
+    cli,
+    output,
+    outside,
+    sh,
+    weakened,
+    without_filters,
+)
 
 import nsbox
 
@@ -217,7 +228,8 @@ def test_nothing_written_can_be_setuid_or_setgid(workspace, code):
     assert not sh(code, **live).ok
     assert not file.exists() or not file.stat().st_mode & 0o6000
     file.unlink(missing_ok=True)
-    assert weakened(code, without_filters, workspace=workspace).ok
+    staged = "copy" if "O_TMPFILE" in code and KERNEL < (6, 10) else "rw"  # no overlay had it then
+    assert weakened(code, without_filters, workspace=workspace, workspace_mode=staged).ok
     assert not file.stat().st_mode & 0o6000  # applying strips the bits too
     file.unlink()
     weakened(code, without_filters, **live)

@@ -168,6 +168,15 @@ def test_the_fall_back_listens_on_each_allowed_port(lab):
     assert result.ok and "only the ports 22, 80, 443" in result.warnings[0]
 
 
+@pytest.mark.guest
+@pytest.mark.no_nat
+def test_a_kernel_without_nat_falls_back_by_itself(lab):
+    fetch = "for host in origin.test other.test; do curl -sS --noproxy '*' $host; done"
+    result, records = lab.run(fetch, **ORIGIN)
+    assert (result.enforced["transparent"], result.stdout) == ("ports", f"{HELLO}\n")
+    assert events(records, "NETWORK_ALLOWED", "host", "via") == [("origin.test", "transparent")]
+
+
 def test_bridge_reaches_public_hosts_and_ports_by_tcp_only(lab):
     datagram = f"""
         query = bytes([0, 1, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0]) + b"\\3udp\\4test\\0\\0\\1\\0\\1"
