@@ -50,6 +50,7 @@ def test_long_input_from_a_sandbox_or_an_index_takes_linear_time():
         hosts.split("[" + ":" * LONG)
     page = "<a " * LONG + '><a href="https://b.test/pip.whl">'
     assert presets.surveyed("pip", "https://a.test/", page).hosts[-1] == "b.test:443"
+    assert presets.index.without_credentials("://" * LONG + " a://b@c?d").endswith("// a://c")
     (entry,) = gitconfig.parse(b"[a]\nb = c" + b" " * LONG + b"d")
     assert entry.value == "c" + " " * LONG + "d"
     assert not protect._RUNS_A_COMMAND.search(b"\n" * LONG)

@@ -159,6 +159,7 @@ def _as_record(line: bytes) -> dict[str, Any] | None:
         if fields["status"] == records.ERROR and fields.keys() >= {"job", "line", "error"}:
             return fields
         kinds = [type(fields[key]) for key in ("job_digest", "status", "ok")]
-        return fields if kinds == [str, str, bool] and jobs.is_id(fields["job"]) else None
+        plain = kinds == [str, str, bool] and (fields["job_digest"] + fields["status"]).isascii()
+        return fields if plain and jobs.is_id(fields["job"]) else None
     except (ValueError, LookupError, TypeError, RecursionError):
         return None

@@ -9,7 +9,7 @@ from fuzzing import target
 from fuzzing.network import rules
 from nsbox.mcp import pages
 from nsbox.network import hosts
-from nsbox.network.presets import index, managers
+from nsbox.network.presets import apt, index, managers
 from nsbox.network.presets.found import Found
 
 _PASSWORD = "hunter2"
@@ -80,6 +80,21 @@ def source_url(data, _):
         except ValueError as error:
             told = str(error)
         assert not (secret and _PASSWORD in told), told
+
+
+@target(
+    2,
+    f"# deb http://me:{_PASSWORD}@a.test a b\ndeb [arch=all] http://me:{_PASSWORD}@a.test/d a b\n",
+    f"Types: deb\r\nURIs: https://a.test/d?token={_PASSWORD} http://b.test\r\nSuites: a\r\n",
+)
+def apt_sources(data, folder):
+    """The copy that a sandbox gets has no URL's login or query."""
+    (folder / "sources").write_bytes(data)
+    for word in apt._settings_in(folder / "sources").split():
+        with suppress(ValueError):
+            parts = urlsplit(word)
+            if parts.scheme in ("http", "https") and parts.netloc:
+                assert _PASSWORD not in f"{parts.netloc.rpartition('@')[0]} {parts.query}", word
 
 
 @target(

@@ -3,7 +3,7 @@
 import codecs
 import json
 import os
-from contextlib import suppress
+from contextlib import closing, suppress
 from unittest import mock
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,6 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from fuzzing import as_json, target
 from nsbox.audit import log, metrics, preview, reading
 from nsbox.batch import jobs, lines
+from nsbox.batch.ledger import Ledger
+from nsbox.batch.output import OutputFile
 from nsbox.errors import PolicyError, SetupError
 
 _SECRET = "s3cr3t-value"
@@ -97,3 +99,26 @@ def batch_job(data, _):
     assert job.argv and not any(b"\0" in word for word in job.argv)
     for path in *job.files, *job.collect.values():
         assert os.path.abspath(os.path.join("/top", path)) == f"/top/{path}"
+
+
+_RESULT = '{"job": 1, "job_digest": "ab", "status": "exited", "ok": true}\n'
+
+
+@target(
+    2,
+    f'{_RESULT}{{"job": null, "line": 2, "status": "error", "error": "a"}}\n{{"job": "b", "li',
+    _RESULT.replace("exited", "\\ud800"),
+    _RESULT.replace("ab", "\\udc80"),
+)
+def batch_results(data, folder):
+    """Resuming keeps every whole result, or refuses and changes nothing."""
+    (path := folder / "results").write_bytes(data)
+    with open(os.devnull) as source, closing(Ledger()) as ledger:
+        try:
+            with closing(OutputFile(str(path), [], source.fileno())) as output:
+                output.resume(ledger)
+        except PolicyError:
+            assert path.read_bytes() == data
+            return
+    whole = [line + b"\n" for line in data.split(b"\n")[:-1]]
+    assert path.read_bytes() == b"".join(x for x in whole if json.loads(x)["status"] != "error")

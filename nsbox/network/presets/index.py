@@ -30,7 +30,7 @@ def is_http(url: str) -> bool:
 
 def without_credentials(text: str) -> str:
     """Each URL in it loses its user, password and query."""
-    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+    return re.sub(r"(://[^\s?]*)(?:\?\S*)?", r"\1", re.sub(r"://[^/\s]*@", "://", text))
 
 
 def _place(url: str) -> tuple[str, int]:
