@@ -148,16 +148,19 @@ def test_killing_a_part_of_nsbox_ends_the_sandbox(victim, said):
 
 @pytest.mark.cgroups
 def test_the_next_run_removes_what_a_total_kill_left():
-    sleeper = Sleeper()
-    with start(*NSBOX, "exec", *sleeper.argv) as process:
-        inside = sleeper.wait()
-        supervisor, cgroups = inside.parents()[2], cgroups_of(inside.pid)
-        process.send_signal(signal.SIGSTOP)
-        supervisor.kill()
-        process.kill()
-    eventually(lambda: gone(inside))
-    assert cgroups
-    assert all(map(os.path.exists, cgroups))
+    def leftovers():
+        """None if a parallel test's run was the next."""
+        sleeper = Sleeper()
+        with start(*NSBOX, "exec", *sleeper.argv) as process:
+            inside = sleeper.wait()
+            supervisor, cgroups = inside.parents()[2], cgroups_of(inside.pid)
+            process.send_signal(signal.SIGSTOP)
+            supervisor.kill()
+            process.kill()
+        eventually(lambda: gone(inside))
+        return cgroups if all(map(os.path.exists, cgroups)) else None
+
+    cgroups = eventually(leftovers, "cgroups to be left")
     assert cli("exec", "true").returncode == 0
     assert not any(map(os.path.exists, cgroups))
 

@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,9 @@ import nsbox
 from nsbox.plan import python as python_plan
 
 WHERE = "python -c 'import sys; print(sys.prefix, sys.base_prefix)'"
-VERSION = f"python{sysconfig.get_python_version()}"
+# The system's, as the one that runs the tests may name its own library by an absolute path.
+SYSTEM = Path("/usr/bin/python3").resolve()
+VERSION = SYSTEM.name
 
 
 @pytest.fixture(scope="module")
@@ -22,11 +23,10 @@ def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("user")
     prefix = home / "pythons" / "cpython-full"
     (prefix / "bin").mkdir(parents=True)
-    shutil.copy(os.path.realpath(sys.executable), prefix / "bin" / VERSION)
+    shutil.copy(SYSTEM, prefix / "bin" / VERSION)
     unneeded = shutil.ignore_patterns("test", "site-packages", "config-*", "__pycache__")
-    shutil.copytree(Path(os.__file__).parent, prefix / "lib" / VERSION, ignore=unneeded)
-    for library in Path(sys.base_prefix, "lib").glob("libpython*.so*"):
-        shutil.copy(library, prefix / "lib")
+    library = Path(outside([SYSTEM, "-c", "import os; print(os.__file__)"])).parent
+    shutil.copytree(library, prefix / "lib" / VERSION, ignore=unneeded)
     (prefix / "bin" / "python3").symlink_to(VERSION)
     (prefix / "notes.txt").write_text("private")
     (home / "pythons" / "cpython").symlink_to(prefix)

@@ -56,7 +56,7 @@ _NOTHING = "lambda *_: None"
 _BY_KERNEL = "the answer to .* is .*, not|maybe only by the kernel"
 CASES = {
     "no isolation": _security(
-        planned(without_isolation),
+        without_isolation,
         **{f"namespace__{name}": "both are in" for name in ("user", "pid", "mount", "uts")},
         user="more than one id",
         host_processes="also visible",

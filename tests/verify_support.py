@@ -1,6 +1,7 @@
 """Running the checks of `nsbox verify`, and taking protections out from outside the product."""
 
 import os
+import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
@@ -11,7 +12,7 @@ from nsbox import client, folders, helper
 from nsbox.cgroups import layout
 from nsbox.linux.mounts import NODEV, NOSUID, RDONLY
 from nsbox.policy import layers
-from nsbox.verify import checks
+from nsbox.verify import checks, interpreter
 from nsbox.verify.lab import Lab
 
 
@@ -59,9 +60,17 @@ def sabotaged(code, *changes):
     return weaken
 
 
-def without_isolation(plan):
-    plan.update(namespaces=[], root=[], masks=[], show_cgroup=False)
-    without_filters(plan)
+@contextmanager
+def without_isolation(folder):
+    def change(plan):
+        plan.update(namespaces=[], root=[], masks=[], show_cgroup=False)
+
+    in_place = interpreter.Interpreter((sys.executable, "-I", "-S", "-B"))  # nothing is mounted
+    with (
+        mock.patch.object(interpreter, "choose", return_value=in_place),
+        planned(change, without_filters)(folder),
+    ):
+        yield
 
 
 def without_own_network(plan):
