@@ -56,8 +56,12 @@ class Stock:
 class Shelf:
     """The stocks of the latest plans."""
 
-    def __init__(self, plans: int, size: int, expires: float | None) -> None:
-        """With `expires`, a plan gets sandboxes only while it is asked for that often."""
+    def __init__(self, plans: int, size: int, expires: float | None, eager: bool = False) -> None:
+        """With `expires`, a plan gets sandboxes only while it is asked for that often.
+
+        If `eager`, one that is taken is replaced while its command runs, at some cost to it.
+        """
+        self.eager = eager
         self._plans, self._size, self._expires = plans, size, expires
         self._stocks: list[Stock] = []
         self._lock = threading.Lock()

@@ -201,7 +201,11 @@ class _Run:
         connection.on_event = self._blueprint.on_event
         try:
             with connection:
-                return (yield connection) if connection.send(("order", order)) else None
+                if not connection.send(("order", order)):
+                    return None
+                if self._shelf and self._shelf.eager:
+                    stock.fill()
+                return (yield connection)
         except SetupError:
             if connection.may_have_run:
                 raise

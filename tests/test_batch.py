@@ -6,14 +6,27 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
+import psutil
 import pytest
 from batch_support import DOCS, answer, batch, blocks, gated, jsonl, parsed, started, whole_lines
-from support import NSBOX, PATIENCE, audit, call, cli, eventually, need_program, outside, refusal
+from support import (
+    NSBOX,
+    PATIENCE,
+    Sleeper,
+    audit,
+    call,
+    cli,
+    eventually,
+    need_program,
+    outside,
+    refusal,
+)
 
 import nsbox
 from nsbox.batch.jobs import OWN_SETTINGS
+from nsbox.linux import kernelfs
 from nsbox.workspace.locks import Locks
 
 MOUNT = call("mount", "/no/source", "/no/target", "nofs", 1, 0)
@@ -351,3 +364,20 @@ def test_the_docs_way_to_compile_and_their_list_of_keys():
     assert batch([job], "-p", "judge", "--allow-fork")[0]["exit_code"] == 42
     page = (DOCS / "batch.md").read_text()
     assert [key for key in OWN_SETTINGS if not re.search(f'`"?{key}[`"]', page)] == []
+
+
+def test_the_next_sandbox_is_prepared_while_a_job_runs():
+    def waiting():
+        """Sandboxes whose command has been forked, but not started."""
+        with suppress(psutil.Error):
+            below = psutil.Process(process.pid).children(recursive=True)
+            states = (kernelfs.read_optional(f"/proc/{each.pid}/status") or "" for each in below)
+            return [*filter(re.compile(r"(?s)Name:\tnsbox-init.*NSpid:[^\n]*\t2\n").match, states)]
+
+    sleeper = Sleeper()
+    with started("-", "-j", 1) as process:
+        assert answer(process, {"id": 1, "command": "true"})["ok"]
+        process.stdin.write(jsonl({"id": 2, "command": sleeper.argv}).encode())
+        process.stdin.flush()
+        sleeper.wait()
+        assert len(eventually(waiting, "the next sandbox")) == 1

@@ -70,7 +70,7 @@ class Engine:
     def __init__(self, blueprint: Blueprint, ready: int) -> None:
         """`blueprint` has been admitted. `ready` sandboxes are prepared ahead."""
         self._blueprint, self._policy = blueprint, blueprint.policy
-        self._shelf = reserve.Shelf(1, min(ready, _MOST_READY), None)
+        self._shelf = reserve.Shelf(1, min(ready, _MOST_READY), None, eager=True)
         self._planner = lru_cache(maxsize=64)(self._new_planner)
         self._workspace = policies.workspace_path(self._policy)
         with ExitStack() as stack:  # so that a bad path stops the batch before any job
