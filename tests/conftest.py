@@ -1,5 +1,7 @@
 import os
+import shutil
 import subprocess
+import zlib
 from pathlib import Path
 
 import pytest
@@ -7,6 +9,9 @@ from support import need, need_program
 
 import nsbox
 from nsbox import folders
+
+PROBE = Path(__file__).with_name("probe.c")
+BUILT_PROBE = PROBE.with_name("__pycache__") / f"probe-{zlib.crc32(PROBE.read_bytes()):08x}"
 
 # Here root's sandboxes differ most from an ordinary user's.
 FOR_EACH_USER = """
@@ -26,6 +31,19 @@ def pytest_configure(config):
         raise pytest.UsageError("--every is only for --collect-only")
     if config.option.guest and not os.path.isdir("/.guest"):
         raise pytest.UsageError("--guest is only for a machine that tools/run-guest started")
+
+
+def _compile_probe(path):
+    subprocess.run(["gcc", "-static", "-pthread", "-o", path, PROBE], check=True)
+
+
+def pytest_collection_finish(session):
+    """The tools list the tests before they start a guest, where compiling takes many seconds."""
+    if session.config.option.every and not BUILT_PROBE.exists() and shutil.which("gcc"):
+        BUILT_PROBE.parent.mkdir(exist_ok=True)
+        partial = BUILT_PROBE.with_suffix(f".{os.getpid()}")
+        _compile_probe(partial)
+        partial.rename(BUILT_PROBE)
 
 
 def pytest_pycollect_makemodule(module_path):
@@ -80,10 +98,12 @@ def _cgroups(request):
 @pytest.fixture(scope="session")
 def probe(tmp_path_factory):
     """tests/probe.c, linked statically. Pass `read_only=[probe]` to show it to a sandbox."""
-    need_program("gcc")
     path = tmp_path_factory.mktemp("probe") / "probe"
-    source = Path(__file__).with_name("probe.c")
-    subprocess.run(["gcc", "-static", "-pthread", "-o", path, source], check=True)
+    if BUILT_PROBE.exists():
+        shutil.copy(BUILT_PROBE, path)
+    else:
+        need_program("gcc")
+        _compile_probe(path)
     return path
 
 
