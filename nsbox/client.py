@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from nsbox.channel import Channel, close_all
-from nsbox.errors import OverlayError, SetupError
+from nsbox.errors import OverlayError, SetupError, trying_to
 from nsbox.helper import Helper
 
 if TYPE_CHECKING:
@@ -124,10 +124,8 @@ def supervisor(cgroup_parent: str | None) -> Supervisor:
         known.diagnose()
     with _lock:
         if key not in _supervisors or _supervisors[key].failure:
-            try:
+            with trying_to("start the supervisor"):
                 _supervisors[key] = Supervisor(cgroup_parent)
-            except OSError as error:
-                raise SetupError(f"cannot start the supervisor: {error}") from error
         return _supervisors[key]
 
 

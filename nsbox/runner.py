@@ -99,10 +99,8 @@ def steps(
     shelf: reserve.Shelf | None = None,
 ) -> Steps:
     """`own` are this command's settings, and `shelf` has a pool's prepared sandboxes."""
-    try:
+    with trying_to("run the sandbox"):
         return (yield from _Run(blueprint, argv, front, own or {}, shelf).steps())
-    except OSError as error:
-        raise SetupError(f"cannot run the sandbox: {error}") from error
 
 
 def plan_with_workspace(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import msgspec
 
-from nsbox.errors import PolicyError, SetupError
+from nsbox.errors import PolicyError, SetupError, trying_to
 from nsbox.linux import calls, kernelfs
 from nsbox.linux.process import NAMESPACES
 from nsbox.plan import environment, guards, label, network, system
@@ -60,10 +60,8 @@ def prepare(effective: Effective, protected: Sequence[str] = ()) -> Prepared:
     """`protected` are host files that the command must not be able to change."""
     if not calls.SUPPORTED:
         raise SetupError("nsbox needs Linux and a 64-bit Python on x86-64 or aarch64")
-    try:
+    with trying_to("plan the sandbox"):
         return _prepare(effective, protected)
-    except OSError as error:
-        raise SetupError(f"cannot plan the sandbox: {error}") from error
 
 
 def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
