@@ -267,6 +267,8 @@ def test_the_name_server_asks_nobody_and_logs_each_query(lab):
         header = bytes([0, 1, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0])
         for junk in b"", b"x", header, header + b"\\xc0\\x0c", os.urandom(2000):
             sock.send(junk)
+        for opcode in range(16):
+            sock.send(bytes([0, 1, opcode << 3]) + bytes(9))
         for name in b"\\x0borigin.test", b"\\3a\\nb\\6origin\\4test", b"\\6origin\\4test":
             sock.send(b"id" + header[2:] + name + b"\\0\\0\\x10\\0\\1")
             while (reply := sock.recv(512))[:2] != b"id":

@@ -23,7 +23,7 @@ _LOOKUP_THREADS = 64
 _LATE_IMPORTS = (
     *("encodings.idna", "encodings.punycode", "dns._asyncio_backend", "dns.rdtypes.IN.A"),
     *("dns.rdtypes.IN.AAAA", "dns.rdtypes.ANY.CNAME", "dns.rdtypes.ANY.SOA", "dns.rdtypes.ANY.OPT"),
-    "nsbox.network.session",
+    *("dns.update", "nsbox.network.session"),
 )
 
 
