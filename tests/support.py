@@ -141,8 +141,14 @@ class Sleeper:
     def running(self):
         return [p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == self.argv]
 
-    def wait(self):
-        return eventually(self.running, "the sandboxed sleep")[0]
+    def wait(self, unless=None):
+        """`unless` is the future of its run, whose error says more than a timeout would."""
+
+        def started():
+            assert not (unless and unless.done()), unless.result()
+            return self.running()
+
+        return eventually(started, "the sandboxed sleep")[0]
 
 
 def cgroups_of(pid):

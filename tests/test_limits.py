@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from support import (
@@ -240,6 +241,20 @@ def test_a_named_parent():
         nsbox.run(["true"], cgroup_parent=parent)
 
 
+@pytest.mark.filterwarnings("ignore:nsbox. weaker default limits")  # v1: it is only memory's
+def test_a_parent_can_be_removed_and_made_again_between_runs():
+    home = next(home for home in layout.discover().homes if "memory" in home.controllers)
+    parent = f"{home.path}/again-{os.getpid()}"
+    for _ in range(2):
+        os.mkdir(parent)
+        try:
+            result = nsbox.run(["true"], cgroup_parent=parent, memory="64m")
+            assert result.enforced["limits"]["memory"]["by"].startswith("cgroup")
+            eventually(lambda: not next(os.walk(parent))[1], "an empty parent")
+        finally:
+            os.rmdir(parent)
+
+
 @pytest.mark.two_cpus
 def test_cpuset():
     last = max(os.sched_getaffinity(0))
@@ -259,29 +274,29 @@ def test_a_memory_reservation_reaches_the_kernel_or_is_refused():
 
 
 @pytest.mark.guest
-def test_a_memory_reservation_survives_a_greedy_neighbour(workspace):
+@pytest.mark.parametrize("reserved", ["first", "second"])
+def test_a_memory_reservation_survives_a_greedy_neighbour(workspace, reserved):
     parent = f"{layout.discover().homes[0].path}/tight"
     os.mkdir(parent)
     with open(f"{parent}/memory.max", "w") as limit:
-        limit.write("48M")
-    outside("truncate -s 16m mine; truncate -s 300m theirs", cwd=workspace)
+        limit.write("56M")
+    outside("truncate -s 16m first second", cwd=workspace)
     shared = {"cgroup_parent": parent, "read_only": [(workspace, "/w")], "cwd": "/w"}
-
-    def cache_kept(**settings):
-        outside("for f in *; do dd if=$f iflag=nocache count=0 status=none; done", cwd=workspace)
-        sleeper = Sleeper()
-        code = f"cat mine >/dev/null; {sleeper.code}; cat /sys/fs/cgroup/memory.current"
-        with ThreadPoolExecutor() as pool:
-            kept = pool.submit(output, code, **shared, **settings)
-            process = sleeper.wait()
-            output("cat theirs >/dev/null", **shared)
-            process.kill()
-            return int(kept.result())
-
     try:
-        assert cache_kept(memory_reservation="24m") > 15 * MIB > cache_kept()
+        with ThreadPoolExecutor() as pool, ExitStack() as waking:
+            kept = {}
+            for file in "first", "second":
+                sleeper = Sleeper()
+                code = f"cat {file} >/dev/null; {sleeper.code}; cat /sys/fs/cgroup/memory.current"
+                size = "24m" if file == reserved else None
+                kept[file] = pool.submit(output, code, memory_reservation=size, **shared)
+                waking.callback(sleeper.wait(unless=kept[file]).kill)
+            # Not more cache, which MGLRU would take back from the neighbour alone.
+            output("dd if=/dev/zero of=/dev/null bs=26M count=1", **shared)
     finally:
         os.rmdir(parent)
+    assert int(kept.pop(reserved).result()) > 16 * MIB
+    assert int(kept.popitem()[1].result()) < 14 * MIB
 
 
 @pytest.mark.parametrize(

@@ -101,8 +101,8 @@ def discover(parent: str | None = None) -> Layout:
         elif not os.access(path, os.W_OK | os.X_OK, effective_ids=True):
             usable, problem = frozenset(), f"{path} is not delegated to this user"
         elif mount.version == 2:
-            if name is not None and (missing := wanted - _enabled(path) - {"cpuacct"}):
-                enable_controllers(path, missing)
+            if name is not None:
+                enable_controllers(path, wanted)
             usable = wanted & (_enabled(path) | {"cpuacct"})
             problem = f"{path} does not enable the controller for its children"
             if wanted & _words(f"{path}/cgroup.controllers") - usable:
@@ -167,7 +167,7 @@ def _enabled(path: str) -> frozenset[str]:
 
 def enable_controllers(path: str, wanted: frozenset[str] = _V2) -> None:
     """Give the children of a v2 cgroup those of `wanted` that it has itself."""
-    names = sorted(wanted & _words(f"{path}/cgroup.controllers"))
+    names = sorted(wanted & _words(f"{path}/cgroup.controllers") - _enabled(path))
     try:
         if names:
             kernelfs.write(f"{path}/cgroup.subtree_control", " ".join(f"+{n}" for n in names))

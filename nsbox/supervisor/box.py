@@ -145,6 +145,7 @@ class Box:
         self._begin()
         if plan["network"]:
             self.link = Link(self.host.gateways, plan["network"], self.scope, self.violations)
+        self.host.renew_parent()
         self.limits.apply(self._isolated, self._request["lasting"])
         self._init.give_job(self._job_letters())
         self._populate()

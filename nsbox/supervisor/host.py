@@ -50,6 +50,12 @@ class Host:
             else:
                 self._launcher = _ready_in_the_end(start_launcher())
 
+    def renew_parent(self) -> None:
+        """A named parent may have been removed and made again, which disables its controllers."""
+        if self._cgroup_parent is not None:
+            for home in (home for home in self.layout.homes if home.version == 2):
+                cgroup_layout.enable_controllers(home.path, home.controllers)
+
     def facts(self) -> dict[str, object]:
         """What the caller is told on starting."""
         identity = self.identity
