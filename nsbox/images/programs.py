@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 import shutil
+from collections.abc import Callable
 
-from nsbox import programs
 from nsbox.errors import SetupError
 
 _PACKAGES = {
@@ -20,9 +20,8 @@ _PACKAGES = {
 _URL_SECRETS = re.compile(r"""(://)(?:[^\s/]*@)?([^\s?"']*)(?:\?(?:[^\s"'\\]|\\u)*)?""")
 
 
-def find(name: str) -> str:
-    """ssh-keygen is started for a mere run, so it is the system's."""
-    if path := programs.find(name) if name == "ssh-keygen" else shutil.which(name):
+def find(name: str, look_up: Callable[[str], str | None] = shutil.which) -> str:
+    if path := look_up(name):
         return path
     package = _PACKAGES.get(name, name)
     raise SetupError(f"{name} is not installed; on Debian or Ubuntu: sudo apt install {package}")

@@ -14,6 +14,7 @@ from nsbox import state
 from nsbox.errors import PolicyError, SetupError
 from nsbox.images import programs
 from nsbox.images.store import Image
+from nsbox.programs import find as system_program
 
 NAMESPACE = "nsbox-image"  # so that no signature made for git or a file counts
 NO_SIGNERS = "signed images are required, but images.allowed_signers is not set"
@@ -22,7 +23,8 @@ _RECHECK = 60  # seconds, since a signer can expire with no file changing
 
 
 def _keygen(*arguments: str, message: bytes | None = b"") -> subprocess.CompletedProcess[bytes]:
-    command = [programs.find("ssh-keygen"), "-Y", *arguments]
+    # It is started for a mere run, so it has to be the system's.
+    command = [programs.find("ssh-keygen", system_program), "-Y", *arguments]
     try:
         pwd.getpwuid(os.getuid())
     except KeyError:  # its failure would look like a bad signature
