@@ -8,6 +8,7 @@ import pytest
 from support import need, need_program, outside
 
 from nsbox.cli import terminal
+from nsbox.gvisor import filters, guest
 from nsbox.launcher import commands, network
 from nsbox.linux import calls, clock, landlock, mounts, paths, process, seccomp
 from nsbox.seccomp import rules
@@ -25,7 +26,7 @@ HEADERS = """
     asm/unistd asm/ioctls asm/termbits asm/termios asm/signal asm/socket asm/statfs linux/auxvec
     linux/capability linux/eventpoll linux/fcntl linux/filter linux/landlock linux/mman linux/mount
     linux/netlink linux/openat2 linux/personality linux/prctl linux/resource linux/rtnetlink
-    linux/sched linux/seccomp linux/sockios linux/stat linux/time linux/wait
+    linux/sched linux/seccomp linux/sockios linux/stat linux/time linux/wait linux/ptrace
 """
 CLONES = "NEWUSER", "NEWPID", "NEWNS", "NEWNET", "NEWIPC", "NEWUTS", "NEWCGROUP"
 NAMED = {
@@ -59,6 +60,10 @@ NAMED = {
     "sizeof(struct seccomp_notif_resp)": seccomp._RESPONSE.size,
     "sizeof(struct termios)": terminal._TERMIOS.size,
     "sizeof(struct flock)": locks._FLOCK.size,
+    "AT_NO_AUTOMOUNT": guest._AT_NO_AUTOMOUNT,
+    "F_SETSIG": filters._F_SETSIG,
+    "PTRACE_GETREGSET": guest._GETREGSET,
+    "PTRACE_SETREGSET": guest._SETREGSET,
 }
 # These stand as plain numbers in functions and profiles, which the other tests run on x86-64.
 UNNAMED = [
@@ -91,6 +96,22 @@ def evaluated(machine, expressions):
 def test_the_named_numbers_are_the_kernels(machine):
     numbers = calls._SHARED | calls._MACHINES[machine]
     ours = NAMED | {f"__NR_{name}": number for name, number in numbers.items()}
+    assert evaluated(machine, ours) == ours
+
+
+@pytest.mark.parametrize(
+    ("machine", "registers", "argument_registers"),
+    [
+        ("x86_64", "pt_regs", ["rdi", "rsi", "rdx", "r10"]),
+        ("aarch64", "user_pt_regs", [f"regs[{n}]" for n in range(4)]),
+    ],
+)
+def test_the_numbers_of_gvisors_init_are_the_kernels(machine, registers, argument_registers):
+    ours = {"__NR_rt_sigprocmask": guest._RT_SIGPROCMASK[machine]}
+    stats = zip(["statx", "newfstatat"], filters._STATS[machine], strict=True)
+    for name, (number, argument, place) in stats:
+        ours[f"__NR_{name}"] = number
+        ours[f"offsetof(struct {registers}, {argument_registers[argument]}) / 8"] = place
     assert evaluated(machine, ours) == ours
 
 
