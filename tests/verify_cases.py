@@ -100,10 +100,10 @@ CASES = {
         descriptors="99",
     ),
     "leaked variables": _security(planned(leaking_variables), environment="is inside"),
-    "a writable /usr": _security(
-        planned(without_flags(RDONLY, only=b"/usr")),
-        read_only_system="writable: /usr",
-        writable_mounts="writable: /usr$",
+    "a writable /opt": _security(  # not /usr, which the host may have read-only itself
+        sharing_the_lab("/opt"),
+        read_only_system="writable: /opt",
+        writable_mounts="writable: /opt$",
     ),
     "a writable /proc/sys": _security(
         planned(without_ops("freeze")), kernel_settings="writable: /proc/sys$"
