@@ -9,17 +9,21 @@ from faults_support import TOOLS, report_of
 from support import IS_ROOT
 
 import nsbox
+from nsbox.cgroups import layout
 from nsbox.launcher import steps as names
 from nsbox.linux import landlock
 
 from faults import injector, steps  # isort: skip  # found through faults_support
 
 PACKAGE = Path(nsbox.__file__).parent
+MEMORY_ON_V1 = any(h.version == 1 and "memory" in h.controllers for h in layout.discover().homes)
+ELSEWHERE = "launcher/labels.py"  # it needs a security module; test_labels*.py have it fail
+# These are skipped, not left out: tools/guest-suite lists on the host what the guest is to run.
 NOT_TAKEN = {
-    "launcher/labels.py": True,  # it needs a security module; test_labels*.py have it fail
     "launcher/root.py:mount an overlay": IS_ROOT,  # whose supervisor does that
     "launcher/network.py:use Landlock": not landlock.scopes(),
     "supervisor/box.py:open the binds and the workspace's stage": not IS_ROOT,
+    "supervisor/command.py:watch the cgroup's memory": not MEMORY_ON_V1,
 }
 
 
@@ -33,8 +37,12 @@ def steps_in_the_source():
                 first = call.args[0]
                 name = getattr(first, "value", getattr(names, getattr(first, "id", ""), ""))
                 file = str(path.relative_to(PACKAGE))
-                if not (NOT_TAKEN.get(file) or NOT_TAKEN.get(f"{file}:{name}")):
-                    yield pytest.param(file, call.lineno, name, id=f"{path.stem}-{name}")
+                absent = NOT_TAKEN.get(f"{file}:{name}", False)
+                mark = pytest.mark.skipif(absent, reason="no run takes this step here")
+                if file != ELSEWHERE:
+                    yield pytest.param(
+                        file, call.lineno, name, id=f"{path.stem}-{name}", marks=mark
+                    )
 
 
 @pytest.fixture(scope="module")
