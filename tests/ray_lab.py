@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import secrets
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,8 @@ def isolate():
     for address in ADDRESSES.values():
         outside([IP, "address", "add", f"{address}/32", "dev", "lo"])
     assert not outside([IP, "route"]) and not outside([IP, "-6", "route", "show", "default"])
+    # Ray looks up the host's name, and would ask a name server if /etc/hosts lacked it.
+    socket.sethostname("localhost")
     # Ray's sockets need a short path, and its files end with this mount namespace.
     outside(["mount", "-t", "tmpfs", "lab", "/dev/shm"])
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_TMPDIR="/dev/shm")

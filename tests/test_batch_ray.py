@@ -11,7 +11,7 @@ from batch_support import parsed
 from support import IS_ROOT, need, need_program, outside, refusal
 
 OFFLINE = ["unshare", "--net", *([] if IS_ROOT else ["--map-root-user"])]
-APART = [*OFFLINE, "--pid", "--fork", "--mount-proc", "--kill-child"]
+APART = [*OFFLINE, "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
 
 
 @pytest.fixture
