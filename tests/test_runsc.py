@@ -146,8 +146,10 @@ def test_a_pipe_that_init_owns_does_not_signal_it():
 
 
 def test_stat_works_and_job_control_survives_the_mending():
+    # gVisor can lose a SIGSTOP to a process that is still starting, traced or not.
     code = """
-        stat -c %F /etc/passwd; sleep 200 & kill -STOP $!
+        stat -c %F /etc/passwd; sleep 200 &
+        until grep -q '(sleep) S' /proc/$!/stat; do :; done; kill -STOP $!
         until grep -qi '^State:.t' /proc/$!/status; do :; done
         kill -CONT $!; kill -TERM $!; wait $!; echo $?"""
     assert lines(code) == ["regular file", "143"]
