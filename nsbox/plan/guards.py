@@ -39,6 +39,11 @@ def place(shares: Shares, tree: Tree, protected: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(masks))
 
 
+def urgent(warnings: Sequence[str]) -> list[str]:
+    """Those that are of use only before the command starts."""
+    return [warning for warning in warnings if warning.startswith("git ")]
+
+
 def _hide(shares: Shares, tree: Tree, path: str, masks: list[str]) -> Iterator[Trace]:
     """Hide every reading of `path`, as the host's and as the sandbox's. Yields the former."""
     inside = [os.path.abspath(path)]

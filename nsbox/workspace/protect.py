@@ -50,6 +50,20 @@ def hold_back(steps: list[Step], stage: Folder, host: Folder, changes: ChangeSet
     return _keep_sources_of_moves(judged, stage)
 
 
+def before_applying(
+    steps: list[Step], stage: Folder, host: Folder, changes: ChangeSet, force: bool
+) -> list[Step]:
+    """The journal as it is to be carried out now."""
+    return steps
+
+
+def after_failure(
+    failed: Step, steps: list[Step], stage: Folder, host: Folder, changes: ChangeSet
+) -> dict[str, str]:
+    """The further paths to hold, with the reason, once a step has failed unforeseen."""
+    return {}
+
+
 def _matches(parts: list[str], pattern: list[str], or_above: bool) -> bool:
     """Whether the path is at or below one that matches. `**` is any number of folders."""
     for index, wanted in enumerate(pattern):
