@@ -59,9 +59,9 @@ class Tree:
     def bind(self, path: str, source: str, flags: int, opener: Opener = "init") -> str:
         return self.add("bind", path, os.fsencode(source), flags, opener)
 
-    def follow_with(self, mount: str, kind: str, path: str) -> None:
+    def follow_with(self, mount: str, kind: str, path: str, *arguments: object) -> None:
         """Act on `path` right after `mount` is in place, before anything can cover it."""
-        self._own[mount].append((kind, os.fsencode(path)))
+        self._own[mount].append((kind, os.fsencode(path), *arguments))
 
     def resolve(self, path: str) -> str:
         return paths.trace(path, self._read_link).real
