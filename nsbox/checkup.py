@@ -14,6 +14,7 @@ from nsbox.linux import landlock, process
 from nsbox.policy import layers
 from nsbox.result import Result
 from nsbox.supervisor import remedies
+from nsbox.supervisor.gateway import NO_LANDLOCK
 from nsbox.text import printable
 
 _CONTROLLERS = {
@@ -51,6 +52,7 @@ def run(cgroup_parent: str | None) -> list[Check]:
         ("seccomp notification", True, doctor.notification, ()),
         ("Landlock", False, doctor.landlock, ()),
         ("network gateway", False, doctor.gateway, ()),
+        ("gateway confinement", False, doctor.gateway_confinement, ()),
         ("overlay", False, doctor.overlay, ()),
         ("id-mapped mounts", False, doctor.id_mapping, ()),
         ("gVisor", False, doctor.gvisor, ()),
@@ -154,6 +156,13 @@ class _Doctor:
                 "as root, run: modprobe -a nft_chain_nat nft_redir"
             )
         return "serves a sandbox, and nftables redirects every port to it"
+
+    def gateway_confinement(self) -> str:
+        if "landlock" not in self._succeed(":", network="proxy").enforced["gateway"]:
+            raise SetupError(NO_LANDLOCK)
+        if landlock.every_access() & landlock.CONNECT:
+            return "seccomp and Landlock"
+        return "seccomp and Landlock, which keeps the resolver from Unix sockets from Linux 7.1 on"
 
     def gvisor(self) -> str:
         release = self._succeed("uname -r", runtime="runsc").stdout.decode(errors="replace").strip()

@@ -404,17 +404,6 @@ def test_the_gateway_has_no_privileges_and_keeps_nothing_of_a_sandbox(lab):
     assert gateway.num_fds() == before
 
 
-def test_the_gateway_can_change_no_file(workspace):
-    workspace.chmod(0o777)
-    code = (
-        "from nsbox.network import main; import os; {}; print(os.system('true') > 0); os.mkdir('a')"
-    )
-    options = {"cwd": workspace, "capture_output": True, "text": True}
-    done = subprocess.run([sys.executable, "-c", code.format("main._confine()")], **options)
-    assert done.stdout == "True\n" and "PermissionError" in done.stderr
-    assert outside([sys.executable, "-c", code.format("pass")], cwd=workspace) == "False"
-
-
 def test_the_gateway_ends_with_its_caller_and_imports_nothing_from_its_folder(lab, workspace):
     for name in "h11", "dns":
         (workspace / name).mkdir()

@@ -1,4 +1,4 @@
-"""Landlock, as far as it restricts which files are executed or changed, and abstract sockets."""
+"""Landlock, as far as it restricts the use of files and sockets, and signals."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import struct
 
 from nsbox.linux.calls import syscall, words
 
-EXECUTE = 1 << 0
+EXECUTE, READ, LIST = 1 << 0, 1 << 2, 1 << 3
 REFER = 1 << 13  # from ABI 2: moving a file between folders, which any ruleset otherwise forbids
+CONNECT = 1 << 16  # from ABI 9: to a Unix socket that has a path
 ABSTRACT_SOCKETS = 1 << 0  # a scope, from ABI 6: only those made within the domain can be reached
-_WRITE, _REMOVE_OR_MAKE, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 14
+_SIGNALS = 1 << 1  # likewise
+_ACCESSES_SINCE = {1: 0x1FFF, 2: REFER, 3: 1 << 14, 5: 1 << 15, 9: CONNECT}  # by ABI
 _RULE_PATH_BENEATH = 1
 
 
@@ -17,15 +19,16 @@ def abi() -> int:
     return syscall("landlock_create_ruleset", 0, 0, 1)
 
 
-def changes() -> int:
-    """Every access that changes a file, as far as this kernel knows them."""
-    return _WRITE | _REMOVE_OR_MAKE | (_TRUNCATE if abi() >= 3 else 0)
+def every_access() -> int:
+    """Those to files, as far as this kernel knows them."""
+    version = abi()
+    return sum(access for since, access in _ACCESSES_SINCE.items() if since <= version)
 
 
-def scopes() -> int:
-    """ABSTRACT_SOCKETS, if this kernel has it."""
+def scopes(signals: bool = False) -> int:
+    """ABSTRACT_SOCKETS, and on request the scope of signals, if this kernel has them."""
     try:
-        return ABSTRACT_SOCKETS if abi() >= 6 else 0
+        return ABSTRACT_SOCKETS | (_SIGNALS if signals else 0) if abi() >= 6 else 0
     except OSError:
         return 0
 

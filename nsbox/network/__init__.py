@@ -2,5 +2,5 @@
 
 `hosts`, `addresses`, `rules`, `tls` and `sniffing` decide, and do no I/O. `session` serves one
 sandbox, through `stub` for DNS and `web` for connections. Only `dialling` connects to the outside.
-`presets` runs in the caller.
+`resolver` is a second process, and `confinement` restricts both. `presets` runs in the caller.
 """

@@ -7,7 +7,6 @@ import base64
 import os
 import socket
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from ipaddress import ip_address
 from typing import Any, NamedTuple
 
@@ -20,14 +19,16 @@ import h11
 from nsbox.linux import netlink
 from nsbox.network import hosts, streams
 from nsbox.network.hosts import Address
+from nsbox.network.resolver import libc
 from nsbox.network.rules import Denied, Rules
 
 _MOST_ADDRESSES = 8
-_LOOKUPS_AT_ONCE = 8  # for one sandbox, as all of them share the threads
+_LOOKUPS_AT_ONCE = 8  # for one sandbox, as all of them share the resolver
 _PATIENCE, _PATIENCE_WITH_ANOTHER = 30.0, 4.0
 _LONGEST_ANSWER = 16 * 1024
 
 Announce = Callable[[str | None], Awaitable[None]]  # hears each address before it is dialled
+AskTheHost = Callable[[str, bool], Awaitable[list[str]]]  # a name, and whether search domains apply
 
 
 class Unreachable(Exception):
@@ -43,18 +44,9 @@ def is_own(address: Address) -> bool:
     return netlink.is_local(address.packed)
 
 
-def _in_hosts_file(host: str) -> bool:
-    with suppress(OSError), open("/etc/hosts", "rb") as file:
-        name = host.encode()
-        return any(name in line.partition(b"#")[0].lower().split() for line in file)
-    return False
-
-
-def _ask_the_host(host: str, may_search: bool) -> list[str]:
-    """A final dot keeps the search domains off a name, but also hides it in the hosts file."""
-    name = host if may_search or _in_hosts_file(host) else f"{host}."
-    entries = socket.getaddrinfo(name.encode(), None, type=socket.SOCK_STREAM)
-    return [str(entry[4][0]) for entry in entries]
+async def _ask_here(host: str, may_search: bool) -> list[str]:
+    """For a preset, in the caller, which has no resolver."""
+    return await asyncio.to_thread(libc.addresses, host, may_search)
 
 
 def cause(error: OSError) -> str:
@@ -79,8 +71,10 @@ async def connect_with(
 
 
 class Dialler:
-    def __init__(self, spec: Mapping[str, Any], rules: Rules) -> None:
-        self._rules = rules
+    def __init__(
+        self, spec: Mapping[str, Any], rules: Rules, ask_the_host: AskTheHost = _ask_here
+    ) -> None:
+        self._rules, self._ask_the_host = rules, ask_the_host
         self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
         self._by_name: bool = spec["upstream_by_name"]
         self.upstream: tuple[str, int] | None = None
@@ -158,7 +152,7 @@ class Dialler:
             return list(answers.addresses())
         # With a search domain, a name of the command's choice could stand for a denied one.
         is_the_users = self._rules.lists(host) or bool(self.upstream and self.upstream[0] == host)
-        return await asyncio.to_thread(_ask_the_host, host, is_the_users)
+        return await self._ask_the_host(host, is_the_users)
 
     async def _through_upstream(self, authority: str, tunnel: bool) -> socket.socket:
         sock = await self._reach_upstream()

@@ -1,4 +1,4 @@
-"""The gateway's entry point. The supervisor sends a channel for each sandbox."""
+"""The gateway's entry point. The supervisor sends a channel for each sandbox and resolver."""
 
 from __future__ import annotations
 
@@ -8,17 +8,16 @@ import importlib
 import os
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from types import ModuleType
 
 from nsbox.channel import Channel
-from nsbox.linux import landlock, process
-from nsbox.network import libraries, streams
+from nsbox.errors import SetupError
+from nsbox.network import confinement, filters, libraries, streams
+from nsbox.network.lookups import Lookups
 from nsbox.network.reports import Reports
-from nsbox.supervisor.identity import Identity
 
-_LOOKUP_THREADS = 64
 # What the standard library and dnspython would import on first use.
 _LATE_IMPORTS = (
     *("encodings.idna", "encodings.punycode", "dns._asyncio_backend", "dns.rdtypes.IN.A"),
@@ -29,9 +28,14 @@ _LATE_IMPORTS = (
 
 def main(fd: int) -> None:
     supervisor = Channel(fd)
-    _import_all(supervisor.receive()[0])
-    _confine()
-    asyncio.run(_serve(supervisor))
+    folders, (resolver,) = supervisor.receive()
+    _import_all(folders)
+    try:
+        layers, lookups = _confine(), Lookups(resolver)
+    except SetupError as error:
+        os.write(2, f"{error}\n".encode())  # its last words, before the channels close
+        os._exit(1)
+    asyncio.run(_serve(supervisor, lookups, [each for each in layers if each in lookups.layers]))
 
 
 def _import_all(folders: dict[str, str]) -> None:
@@ -47,41 +51,34 @@ def _import_all(folders: dict[str, str]) -> None:
     gc.enable()
 
 
-def _confine() -> None:
+def _confine() -> list[str]:
     """This process reads what sandboxes send, so it keeps no more than a network client needs."""
-    identity = Identity()
-    sys.meta_path[:] = sys.meta_path[:1]  # only built-in modules: the rest may be out of reach now
-    if identity.is_root:
-        os.setresgid(identity.gid, identity.gid, identity.gid)
-        os.setresuid(identity.uid, identity.uid, identity.uid)
-    process.keep_capabilities(0)
-    process.set_no_new_privs()
-    with suppress(OSError):  # a kernel without Landlock
-        ruleset = landlock.new_ruleset(landlock.EXECUTE | landlock.changes())
-        landlock.restrict_self(ruleset)
-        os.close(ruleset)
+    confinement.drop_privileges()
+    return confinement.restrict(filters.for_gateway())
 
 
-async def _serve(supervisor: Channel) -> None:
+async def _serve(supervisor: Channel, lookups: Lookups, layers: list[str]) -> None:
     loop = asyncio.get_running_loop()
-    loop.set_default_executor(ThreadPoolExecutor(_LOOKUP_THREADS))
     sandboxes: set[asyncio.Task[None]] = set()
 
     def accept() -> None:
         try:
-            _, (fd,) = supervisor.receive()
+            peer, (fd,) = supervisor.receive()
         except EOFError:
             os._exit(0)
         except OSError:  # out of descriptors: that sandbox's channel is lost, which ends it
             return
-        sandboxes.add(task := asyncio.create_task(_serve_sandbox(Channel(fd))))
+        if peer == "resolver":
+            lookups.adopt(fd)
+            return
+        sandboxes.add(task := asyncio.create_task(_serve_sandbox(Channel(fd), lookups, layers)))
         task.add_done_callback(sandboxes.remove)
 
     loop.add_reader(supervisor, accept)
     await loop.create_future()
 
 
-async def _serve_sandbox(channel: Channel) -> None:
+async def _serve_sandbox(channel: Channel, lookups: Lookups, layers: list[str]) -> None:
     """The channel is closed last, which tells the supervisor that nothing else is left."""
     from nsbox.network.session import Session
 
@@ -97,7 +94,9 @@ async def _serve_sandbox(channel: Channel) -> None:
             sockets = [own.enter_context(socket.socket(fileno=fd)) for fd in fds]
             for sock in sockets:
                 sock.setblocking(False)
-            await Session(channel, reports, spec, [*zip(roles, sockets, strict=True)]).serve()
+            listeners = [*zip(roles, sockets, strict=True)]
+            ask_the_host = partial(lookups.look_up, reports)
+            await Session(channel, reports, spec, listeners, ask_the_host).serve(layers)
         except Exception as error:  # one sandbox's fault must not end the others
             with suppress(OSError):
                 await reports.send("failed", message=repr(error)[:500])

@@ -32,10 +32,11 @@ class Session:
         reports: Reports,
         spec: Mapping[str, Any],
         sockets: list[tuple[str, socket.socket]],
+        ask_the_host: dialling.AskTheHost,
     ) -> None:
         self._channel, self._reports, self._sockets = channel, reports, sockets
         self._rules = Rules(spec, dialling.is_own)
-        self._dialler = dialling.Dialler(spec, self._rules)
+        self._dialler = dialling.Dialler(spec, self._rules, ask_the_host)
         self._stub = Stub(self._rules, reports)
         self._most: int | None = spec["max_connections"]
         self._connections: set[asyncio.Task[None]] = set()
@@ -46,7 +47,7 @@ class Session:
         by_role = dict(sockets)
         self._mint = Mint(by_role["mint"], by_role["knock"]) if "mint" in by_role else None
 
-    async def serve(self) -> None:
+    async def serve(self, layers: list[str]) -> None:
         """Until the supervisor ends the channel. A bug in any task ends the sandbox."""
         handlers: dict[str, Callable[[socket.socket], Awaitable[None]]] = {
             "proxy": lambda client: self._connection(client).serve_proxy(),
@@ -65,7 +66,7 @@ class Session:
         ]
         self._loop.add_reader(self._channel, self._on_supervisor)
         try:
-            await self._reports.send("ready")
+            await self._reports.send("ready", layers=layers)
             await self._ending
             await streams.cancel(*tasks)
             for role, listener, handler in accepting:

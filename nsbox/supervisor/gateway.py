@@ -1,4 +1,4 @@
-"""The supervisor's side of the network gateway, which is a process of its own."""
+"""The supervisor's side of the network gateway and of its resolver: two more processes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import os
 import select
 import signal
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, Protocol
 
 from nsbox.channel import Channel, close_all
@@ -23,6 +23,10 @@ _EVENTS = "NETWORK_ALLOWED", "NETWORK_DENIED", "DNS_QUERY"
 _MORE_THAN_FIT = 4096  # reports in a channel
 _FLUSH_EVERY, _RETRY, _CLOSE_DEADLINE = 10.0, 0.02, 60.0
 _MOST_WARNINGS, _MOST_NAMES = 10, 1000
+NO_LANDLOCK = (
+    "this kernel has no Landlock, so the network gateway's resolver is not kept from the host's "
+    "files; add landlock to the lsm= list on the kernel's command line"
+)
 
 
 class Sink(Protocol):
@@ -42,6 +46,7 @@ class Gateways:
 
     def __init__(self) -> None:
         self._helper: Helper | None = None
+        self._resolver: Helper | None = None
 
     def running(self, libraries: dict[str, str]) -> Helper:
         if self._helper and self._helper.channel.hung_up(0):
@@ -50,12 +55,33 @@ class Gateways:
             with step("start the network gateway"):
                 self._helper = Helper("network", {})
                 try:
-                    with suppress(ConnectionError):  # each link finds that out
-                        self._helper.channel.send(libraries)
+                    self._start_resolver(self._helper, libraries)
                 except OSError:
                     self.close()
                     raise
         return self._helper
+
+    def _start_resolver(self, gateway: Helper, message: object) -> None:
+        self._resolver = Helper("network.resolver", {})
+        # Only the gateway keeps the channel, so that the resolver ends with it.
+        with closing(self._resolver.channel) as channel, suppress(ConnectionError):
+            gateway.channel.send(message, [channel.fileno()], wait=False)
+
+    def replace_resolver(self, gateway: Helper) -> None:
+        """One ends when the host replaces a file that it needs, such as resolv.conf."""
+        if gateway is not self._helper:
+            return
+        failure = self._end_resolver()
+        try:
+            self._start_resolver(gateway, "resolver")
+        except OSError as error:
+            raise SetupError(f"cannot start the gateway's resolver: {error.strerror}") from None
+        if failure:
+            raise SetupError(f"the gateway's resolver died: {failure}")
+
+    def _end_resolver(self) -> str | None:
+        resolver, self._resolver = self._resolver, None
+        return _end(resolver) if resolver else None
 
     def death_of(self, helper: Helper) -> SetupError:
         cause = helper.last_words() if helper is self._helper else "it was killed"
@@ -65,9 +91,18 @@ class Gateways:
         """The supervisor is exiting."""
         if helper := self._helper:
             self._helper = None
-            os.kill(helper.pid, signal.SIGKILL)  # a child keeps its pid until it is reaped
-            helper.stop()
-            helper.close()
+            _end(helper)
+        self._end_resolver()
+
+
+def _end(helper: Helper) -> str | None:
+    """Returns its last words, if it had exited with an error."""
+    with closing(helper):
+        os.kill(helper.pid, signal.SIGKILL)  # a child keeps its pid until it is reaped
+        with suppress(ChildProcessError):
+            if os.waitstatus_to_exitcode(os.waitpid(helper.pid, 0)[1]) > 0:
+                return helper.last_words()
+    return None
 
 
 class Link:
@@ -130,7 +165,7 @@ class Link:
     def _hand_over(self) -> None:
         assert self._their_end
         try:
-            self._helper.channel.send(None, [self._their_end.fileno()], wait=False)
+            self._helper.channel.send("sandbox", [self._their_end.fileno()], wait=False)
         except BlockingIOError:
             self._scope.after("gateway", _RETRY, self._hand_over)
             return
@@ -181,7 +216,9 @@ class Link:
             return False
         try:
             with step("hear the network gateway"):
-                report = json.loads(self._channel.receive_report()[0][0])
+                fields, fds = self._channel.receive_report()
+            close_all(fds)
+            report = json.loads(fields[0])
         except EOFError:
             raise self._gateways.death_of(self._helper) from None
         if (kind := report["kind"]) in _EVENTS:
@@ -193,12 +230,20 @@ class Link:
             if report["message"] not in self._warned and len(self._warned) < _MOST_WARNINGS:
                 self._warned.add(report["message"])
                 self._sink.warn(report["message"])
+        elif kind == "resolver":
+            self._gateways.replace_resolver(self._helper)
         elif kind != "ready":
             raise SetupError(f"the network gateway failed: {report['message']}")
         elif then := self._when_ready:
             self._when_ready = None
+            self._note_layers(report["layers"])
             then()
         return True
+
+    def _note_layers(self, layers: list[str]) -> None:
+        self.enforced["gateway"] = layers
+        if "landlock" not in layers:
+            self._sink.warn(NO_LANDLOCK)
 
     def _violation(self, report: dict[str, Any]) -> None:
         details = report["details"]

@@ -6,7 +6,11 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-_HELPERS = {b"supervisor.main": "supervisor", b"network.main": "gateway"}
+_HELPERS = {
+    b"supervisor.main": "supervisor",
+    b"network.main": "gateway",
+    b"resolver.main": "resolver",
+}
 
 
 def everyone():

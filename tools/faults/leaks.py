@@ -10,7 +10,7 @@ from pathlib import Path
 from faults import family
 
 PATIENCE = 30  # a mould lives for some seconds after its last sandbox
-_HELPERS = "caller", "supervisor", "launcher", "gateway"
+_HELPERS = "caller", "supervisor", "launcher", "gateway", "resolver"
 _ID = "[0-9a-f]{16}"
 _BELONGS = re.compile(
     "|".join(
@@ -43,7 +43,8 @@ def processes(callers, dead_helpers=False):
     for caller in callers:
         roles = family.of(caller)
         for role in *_HELPERS, *["zombie"] * dead_helpers:
-            allowed |= set([pid for pid in roles if roles[pid] == role][:1])
+            most = 2 if role == "zombie" else 1  # a gateway's resolver ends with it
+            allowed |= set([pid for pid in roles if roles[pid] == role][:most])
     for pid in sorted(family.everyone() - allowed):
         with suppress(OSError):
             facts = family.status(pid)
