@@ -16,7 +16,7 @@ BUILT_PROBE = PROBE.with_name("__pycache__") / f"probe-{zlib.crc32(PROBE.read_by
 # Here root's sandboxes differ most from an ordinary user's.
 FOR_EACH_USER = """
     checkpoints ending image_run isolation limits mounts programs seccomp starting workspace
-    workspace_outcome
+    workspace_applying workspace_outcome
 """.split()  # noqa: SIM905
 
 

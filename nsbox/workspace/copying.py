@@ -32,11 +32,25 @@ def can_copy(info: os.stat_result) -> bool:
     return stat.S_IFMT(info.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO)
 
 
-def check_room(fd: int, needed: int) -> None:
-    """Small changes are let through on a disk that was already low."""
+def check_room(fd: int, needed: int, so_far: int = 0, use_reserve: bool = False) -> None:
+    """A job that is small, with what it has taken `so_far`, is let through on a low disk."""
+    if needed + so_far <= _CHUNK:
+        return
     info = os.fstatvfs(fd)
-    if needed > _CHUNK and info.f_blocks and needed > info.f_bavail * info.f_frsize - RESERVE:
-        raise OSError(errno.ENOSPC, "that would take the disk's last 256m")
+    size, free = info.f_blocks * info.f_frsize, info.f_bavail * info.f_frsize
+    reserve = 0 if use_reserve or size <= RESERVE else RESERVE
+    if size and needed > free - reserve:
+        figures = f"{-(-needed >> 20)}m more is needed, and the disk has {free >> 20}m free"
+        spared = f", of which nsbox leaves the last {RESERVE >> 20}m" if needed <= free else ""
+        raise OSError(errno.ENOSPC, figures + spared)
+
+
+def room_for(source: Folder, path: str, info: os.stat_result) -> int:
+    """What a copy takes. Blocks that were allocated but never written become holes in it."""
+    if not stat.S_ISREG(info.st_mode) or info.st_blocks * 512 <= _CHUNK:
+        return info.st_blocks * 512
+    with source.open(path) as file:
+        return sum(end - start for start, end in _extents(file.fileno()))
 
 
 def _extents(fd: int) -> Iterator[tuple[int, int]]:
@@ -92,7 +106,12 @@ def fill(
 
 
 def create(
-    at: tuple[int, str], source: Folder, path: str, info: os.stat_result, owners: Owners | None
+    at: tuple[int, str],
+    source: Folder,
+    path: str,
+    info: os.stat_result,
+    owners: Owners | None,
+    sync: Callable[[int], None] | None = None,
 ) -> None:
     """Make a new entry like one of `source`. A folder is left empty and private."""
     folder, name = at
@@ -100,6 +119,8 @@ def create(
         fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
         try:
             fill(fd, source, path, info, owners)
+            if sync:
+                sync(fd)
         finally:
             os.close(fd)
         return
@@ -138,6 +159,20 @@ def same(one: Folder, other: Folder, path: str, a: os.stat_result, b: os.stat_re
             for start, end in {*_extents(fds[0]), *_extents(fds[1])}
             for at in range(start, end, _CHUNK)
         )
+
+
+class Comparer:
+    """Like `same`, but a pair of files is read once however many names they have."""
+
+    def __init__(self, one: Folder, other: Folder) -> None:
+        self._sides = one, other
+        self._known: dict[tuple[int, ...], bool] = {}
+
+    def same(self, path: str, a: os.stat_result, b: os.stat_result) -> bool:
+        key = a.st_ino, b.st_dev, b.st_ino, b.st_size, b.st_mtime_ns, b.st_mode
+        if key not in self._known:
+            self._known[key] = same(*self._sides, path, a, b)
+        return self._known[key]
 
 
 class TreeCopy:
@@ -193,7 +228,7 @@ class TreeCopy:
                         other_name, name, src_dir_fd=other, dst_dir_fd=folder, follow_symlinks=False
                     )
             else:
-                check_room(folder, info.st_blocks * 512 + (_CHUNK if self.size > _CHUNK else 0))
+                check_room(folder, room_for(self._source, old, info), self.size)
                 create((folder, name), self._source, old, info, self._owners)
             made = os.lstat(name, dir_fd=folder)
         self.inodes[new] = made.st_ino, info.st_ino

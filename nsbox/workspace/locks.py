@@ -18,7 +18,7 @@ from functools import lru_cache
 
 from nsbox.digest import sha256
 
-_FLOCK = struct.Struct("hhqqi4x")
+FLOCK = struct.Struct("hhqqi4x")
 _PAUSE = 0.01
 
 
@@ -41,12 +41,12 @@ class Locks:
         os.close(self.fd)
 
     def _set(self, kind: int, start: int, length: int = 1) -> None:
-        fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
+        fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
 
     def _taken(self, byte: int) -> bool:
-        query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
+        query = FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
         return bool(
-            _FLOCK.unpack(fcntl.fcntl(self.fd, fcntl.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK
+            FLOCK.unpack(fcntl.fcntl(self.fd, fcntl.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK
         )
 
     def own(self, change_set: str) -> bool:

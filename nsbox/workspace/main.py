@@ -2,6 +2,8 @@
 
 Opening them up with chmod would lose their modes to a kill. Instead the work is done again in a
 helper with a user namespace of its own, in which an owner passes every check on its own files.
+
+A helper also works for a caller that holds locks in the workspace, as with an open database.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ from nsbox.channel import Channel
 from nsbox.errors import SetupError
 from nsbox.helper import Helper
 from nsbox.linux import process
-from nsbox.workspace import apply, epochs, scan, showing, snapshots, stages
+from nsbox.workspace import apply, epochs, scan, showing, snapshots, stages, writers
 from nsbox.workspace.store import ChangeSet
 
 
@@ -35,32 +37,46 @@ def perform(job: str, changes: ChangeSet, lock: int, *arguments: object) -> Any:
     """Do a job, which may update `changes`. The helper shares `lock`, as it may outlive us."""
     is_root = changes.sandbox_user is not None
     try:
+        if writers.caller_has_a_lock_in(changes.workspace):
+            return _delegate(job, changes, lock, arguments, overriding=False)
         return _jobs(last_try=is_root)[job](changes, *arguments)
     except PermissionError:
         if is_root:
             raise
-    helper = Helper("workspace", {})
+    return _delegate(job, changes, lock, arguments, overriding=True)
+
+
+def _delegate(
+    job: str, changes: ChangeSet, lock: int, arguments: tuple[object, ...], overriding: bool
+) -> Any:
+    # Git's own settings, which say what is withheld, are found through these.
+    wanted = (name for name in os.environ if name.startswith(("HOME", "XDG_", "GIT_")))
+    helper = Helper("workspace", {name: os.environ[name] for name in wanted})
     try:
-        helper.channel.send((job, changes.as_data(), arguments), [lock])
+        helper.channel.send((job, changes.as_data(), arguments, overriding), [lock])
         (result, data, error), _ = helper.channel.receive()
     except (EOFError, ConnectionError):
-        raise SetupError(f"the helper for closed files died: {helper.last_words()}") from None
+        raise SetupError(f"the helper for the stage died: {helper.last_words()}") from None
     finally:
         helper.stop()
         helper.close()
     if error:
-        raise OSError(*error)
+        raise SetupError(error) if isinstance(error, str) else OSError(*error)
     vars(changes).update(vars(ChangeSet.from_data(data)))
     return result
 
 
 def main(fd: int) -> None:
     caller = Channel(fd)
-    (job, data, arguments), _ = caller.receive()
+    (job, data, arguments, overriding), _ = caller.receive()
     changes, uid, gid = ChangeSet.from_data(data), os.geteuid(), os.getegid()
     try:
-        process.unshare(process.NAMESPACES["user"])
-        process.write_id_maps("self", [(uid, uid, 1)], [(gid, gid, 1)])
-        caller.send((_jobs(last_try=True)[job](changes, *arguments), changes.as_data(), None))
+        if overriding:
+            process.unshare(process.NAMESPACES["user"])
+            process.write_id_maps("self", [(uid, uid, 1)], [(gid, gid, 1)])
+        jobs = _jobs(last_try=overriding or changes.sandbox_user is not None)
+        caller.send((jobs[job](changes, *arguments), changes.as_data(), None))
+    except SetupError as error:
+        caller.send((None, None, str(error)))
     except OSError as error:
         caller.send((None, None, (error.errno, error.strerror, error.filename)))

@@ -9,16 +9,16 @@ from contextlib import suppress
 from nsbox import state
 from nsbox.errors import SetupError
 from nsbox.plan.paths import within
-from nsbox.workspace import store
+from nsbox.workspace import store, syncing
 from nsbox.workspace.folder import Folder, identity, is_dir, join, remove_tree
 from nsbox.workspace.locks import Locks
 from nsbox.workspace.main import perform
-from nsbox.workspace.scan import CONFLICT
-from nsbox.workspace.store import ChangeSet
+from nsbox.workspace.store import CONFLICT, ChangeSet
 
 PATIENCE = 30.0  # seconds to wait for the other runs on a workspace
 INTERRUPTED = "the run was interrupted"
 BUSY = "another run has the workspace mounted"
+UNSYNCED = "the machine restarted before the stage was synced, so files may be incomplete"
 
 
 def advice(changes: ChangeSet) -> str:
@@ -66,7 +66,7 @@ class Pending:
                 return None
             if not self.locks.own(run_id):
                 return None
-            if changes := store.load(folder):  # again, now that it cannot change
+            if changes := _load(folder):  # again, now that it cannot change
                 return changes
             remove_tree(folder)
         except SetupError as error:
@@ -75,7 +75,7 @@ class Pending:
         return None
 
     def take(self, folder: str) -> ChangeSet | None:
-        return store.load(folder) if self.locks.own(store.id_of(folder)) else None
+        return _load(folder) if self.locks.own(store.id_of(folder)) else None
 
     def drop_unread(self, run_id: str) -> bool:
         """By its whole id, even if its record is damaged."""
@@ -88,7 +88,7 @@ class Pending:
         """Apply on the user's word. A conflict stays one unless forced."""
         changes.workspace_identity = identity(changes.workspace)
         changes.steps = [
-            step._replace(hold=CONFLICT if CONFLICT in (step.hold or "") and not force else None)
+            step._replace(hold=None if force else _lasting(step.hold or ""))
             for step in changes.steps or ()
         ]
         changes.phase = "applying"
@@ -104,6 +104,7 @@ class Pending:
             with suppress(OSError):
                 changes.save()
             return False
+        _distrust_after_restart(changes)
         return True
 
     def withhold(self, changes: ChangeSet, reason: str) -> bool:
@@ -158,6 +159,9 @@ class Pending:
             if changes.phase == "running" and self.recover(changes):
                 why = f"were not applied, as {changes.reason}; {advice(changes)}"
                 self.news.append(f"the changes of run {changes.id} {why}")
+            elif changes.reason == UNSYNCED and changes.phase == "withheld":
+                changes.save()
+                self._tell_of(changes, None)
             elif changes.phase == "applying":
                 self._tell_of(changes, self.apply(changes, patience=0))
         return list(self.news)
@@ -170,6 +174,29 @@ class Pending:
             self.news.append(f"some of {whose} were withheld; {advice(changes)}")
         else:
             self.news.append(f"finished applying {whose}")
+
+
+def _lasting(hold: str) -> str | None:
+    """The part of a hold that only --force lifts."""
+    return next((reason for reason in (CONFLICT, UNSYNCED) if reason in hold), None)
+
+
+def _load(folder: str) -> ChangeSet | None:
+    if changes := store.load(folder):
+        _distrust_after_restart(changes)
+    return changes
+
+
+def _distrust_after_restart(changes: ChangeSet) -> None:
+    """Such a stage is not applied unasked, and replaces or removes no file unless forced."""
+    if changes.steps is None or changes.boot in (None, syncing.boot()):
+        return
+    changes.steps = [
+        step._replace(hold=_lasting(step.hold or "") or UNSYNCED) if step.expected else step
+        for step in changes.steps
+    ]
+    if changes.phase == "applying":
+        changes.phase, changes.reason = "withheld", UNSYNCED
 
 
 def _overlap(one: str, other: str) -> bool:

@@ -12,13 +12,12 @@ import stat
 from collections.abc import Iterator
 
 from nsbox.workspace import gitindex, protect
-from nsbox.workspace.copying import MODE, can_copy, same
+from nsbox.workspace.copying import MODE, Comparer, can_copy
 from nsbox.workspace.epochs import Epochs
 from nsbox.workspace.folder import Folder, is_dir, join
 from nsbox.workspace.stages import Copy, Upper
+from nsbox.workspace.store import CONFLICT as CONFLICT
 from nsbox.workspace.store import ChangeSet, Step, signature
-
-CONFLICT = "it was changed outside the sandbox meanwhile"
 
 # Instead of recursing, which a deep tree would break, a task yields steps and further tasks.
 Task = Iterator["Step | Task"]
@@ -47,7 +46,7 @@ class _Scanner:
     def __init__(self, changes: ChangeSet, stage: Folder, host: Folder) -> None:
         self._changes, self._stage, self._host = changes, stage, host
         self._source = Upper(changes, stage, host) if changes.overlay else Copy(changes, stage)
-        self._epochs = Epochs(changes)
+        self._epochs, self._comparer = Epochs(changes), Comparer(stage, host)
         self._suspects: list[str] = []  # folders whose old entries may have been moved in
         self.lost_on_the_host: set[str] = set()  # copied up from an entry that is not there
 
@@ -148,7 +147,7 @@ class _Scanner:
             return
         # Maybe it was only opened for writing, or another run has written the same.
         comparable = old and (hold or new.st_mtime_ns == old.st_mtime_ns)
-        if not (old and comparable and same(self._stage, self._host, path, new, old)):
+        if not (old and comparable and self._comparer.same(path, new, old)):
             yield Step("put", path, kind, signature(old), hold)
         elif new.st_nlink > 1 and not hold:  # unchanged, but it has another name now
             yield Step("put", path, None, signature(old))

@@ -21,6 +21,7 @@ from nsbox.workspace.store import ChangeSet
 
 Entries = dict[str, os.stat_result]
 _COPIED = "copied.json"
+_MOST_LINKS = 32000  # as on ext3, which allows the fewest
 
 
 def take(live: ChangeSet, folder: str, previous: str | None) -> None:
@@ -134,6 +135,7 @@ class _Mirror:
         self._source, self._target = source, target
         self._owners = copying.Owners() if live.sandbox_user else None
         self.first_names: dict[int, str] = {}
+        self._written = 0
 
     def make(self, path: str, info: os.stat_result, equal: Folder | None) -> None:
         """`equal` has the same entry at that path."""
@@ -146,10 +148,12 @@ class _Mirror:
                 os.mkdir(name, 0o700, dir_fd=folder)
             elif (first := self.first_names.setdefault(info.st_ino, path)) != path:
                 _link(self._target, first, folder, name)
-            elif equal:
+            elif equal and _has_room_for_links(equal, path, info):
                 _link(equal, path, folder, name)
             elif copying.can_copy(info):
-                copying.check_room(folder, info.st_blocks * 512)
+                needed = copying.room_for(self._source, path, info)
+                copying.check_room(folder, needed, self._written)
+                self._written += needed
                 copying.create((folder, name), self._source, path, info, self._owners)
                 if stat.S_ISREG(info.st_mode):
                     with self._source.open(path) as old, self._target.open(path) as new:
@@ -163,6 +167,12 @@ class _Mirror:
                     os.fchown(new, info.st_uid, info.st_gid)
                 os.fchmod(new, stat.S_IMODE(info.st_mode))
                 os.utime(new, ns=(info.st_atime_ns, info.st_mtime_ns))
+
+
+def _has_room_for_links(earlier: Folder, path: str, info: os.stat_result) -> bool:
+    """Each snapshot adds all of a file's names to the inode that it shares."""
+    shared = earlier.stat(path)
+    return shared is not None and shared.st_nlink + info.st_nlink <= _MOST_LINKS
 
 
 def _link(side: Folder, path: str, folder: int, name: str) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from nsbox import state
 from nsbox.linux import clock
+from nsbox.workspace import syncing
 from nsbox.workspace.copying import MODE, Owners, TreeCopy, can_copy
 from nsbox.workspace.folder import Folder, ancestors, is_dir, join, remove_tree
 from nsbox.workspace.store import ChangeSet
@@ -33,6 +34,7 @@ def prepare(changes: ChangeSet, left_empty: list[str]) -> tuple[int, int]:
             state.make_private(os.path.join(changes.folder, name))
     if changes.sandbox_user:
         os.chown(changes.files, *changes.sandbox_user)
+    changes.boot = syncing.boot()
     changes.since = changes.copied = time.time_ns()
     top = os.stat(changes.workspace)
     if changes.overlay:  # the root of an overlay is that of its upper layer

@@ -6,6 +6,8 @@ files/          the overlay's upper layer, or the copy
 copied.json     for a copy: the inode of each entry as it was made, and of its original
 epochs.json     for an overlay that was mounted again: see `epochs`
 origins.json    for a checkpoint: see `snapshots`
+git.json        see `gitstart`
+commits/        see `gitexport`
 """
 
 from __future__ import annotations
@@ -18,9 +20,11 @@ from typing import Any, Literal, NamedTuple
 
 from nsbox import state
 from nsbox.errors import SetupError
-from nsbox.workspace.folder import remove_tree
+from nsbox.workspace import syncing
+from nsbox.workspace.folder import Folder, ancestors, remove_tree
 
 _NAME = re.compile(r"[0-9a-f]{16}")
+CONFLICT = "it was changed outside the sandbox meanwhile"
 
 # running: no journal yet. applying: the journal is to be carried out by whoever comes next.
 # withheld: only `nsbox changes` touches it.
@@ -63,6 +67,8 @@ class ChangeSet:
     reason: str | None = None
     steps: list[Step] | None = None
     notes: list[str] = field(default_factory=list)
+    sync: bool = True  # whether it and what it applies are to survive a power cut
+    boot: str | None = None  # while the stage may not be on the disk: the boot that wrote it
 
     @property
     def files(self) -> str:
@@ -78,19 +84,35 @@ class ChangeSet:
         return cls(**{**data, "steps": steps})
 
     def save(self) -> None:
+        """A journal reaches the disk only after the files that it needs."""
+        sync = self.sync and self.phase != "running" and self.steps is not None
+        if sync and self.boot:
+            self._sync_stage()
         record = self.as_data()
         del record["folder"]  # so that the state folder can be moved
         marker = os.path.join(self.folder, "withheld")
         with suppress(FileNotFoundError):
             os.unlink(marker)
-        state.save(os.path.join(self.folder, "record.json"), record)
+        state.save(os.path.join(self.folder, "record.json"), record, sync)
         if self.phase == "withheld":
             state.write(marker, b"")
+
+    def _sync_stage(self) -> None:
+        paths = {step.path for step in self.steps or () if step.action in ("put", "mkdir")}
+        one_by_one = len(paths) <= syncing.FEW
+        if one_by_one:
+            paths |= {above for path in paths for above in ancestors(path)}
+        with Folder(self.files) as stage:
+            syncing.entries(stage, paths, one_by_one)
+        syncing.folder(os.path.dirname(self.folder))
+        self.boot = None
 
     def drop(self) -> None:
         # The record goes first: a folder without one is rubbish, however much of it is left.
         with suppress(FileNotFoundError):
             os.unlink(os.path.join(self.folder, "record.json"))
+            if self.sync and self.phase == "applying":  # or a power cut would have it done again
+                syncing.folder(self.folder)
         remove_tree(self.folder)
 
 

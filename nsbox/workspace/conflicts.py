@@ -1,0 +1,82 @@
+"""Whether a step would lose what has happened on the host since its journal was made."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+
+from nsbox.linux import kernelfs
+from nsbox.workspace import databases, writers
+from nsbox.workspace.copying import Comparer
+from nsbox.workspace.epochs import Epochs
+from nsbox.workspace.folder import Folder, is_dir
+from nsbox.workspace.store import CONFLICT, ChangeSet, Step, signature
+
+# Unlike a CONFLICT it can pass, so `nsbox changes apply` looks again.
+_OPEN = "is open for writing outside the sandbox"
+
+
+class Conflicts:
+    def __init__(self, changes: ChangeSet, stage: Folder, host: Folder) -> None:
+        self._changes, self._stage, self._host = changes, stage, host
+        self._comparer = Comparer(stage, host)
+
+    def hold(self, steps: list[Step], files: dict[str, str], last_try: bool) -> list[Step]:
+        """Before anything is changed. `files` are those of databases."""
+        cleared = {step.path for step in steps if step.action in ("unlink", "rmdir")}
+        in_use = self._databases_in_use(steps, files)
+
+        def reason(step: Step) -> str | None:
+            if step.hold or (step.action in ("put", "mkdir") and step.path in cleared):
+                return step.hold
+            if step.action == "put" and not step.kind:  # it is unchanged, and may stay as it is
+                return None
+            try:
+                return self.of(step) or in_use.get(files.get(step.path, ""))
+            except OSError as error:
+                denied = isinstance(error, PermissionError)
+                if error.errno in kernelfs.SHORTAGES or (denied and not last_try):
+                    raise
+                return f"reading it failed: {error.strerror}"
+
+        return [step._replace(hold=reason(step)) for step in steps]
+
+    def of(self, step: Step) -> str | None:
+        if step.action in ("rmdir", "finish"):
+            return None
+        now = self._host.stat(step.path)
+        if step.action == "mkdir":
+            return CONFLICT if now and not is_dir(now) else None
+        if self.is_done(step, now):
+            return None
+        if signature(now) != step.expected:
+            return CONFLICT
+        return f"it {_OPEN}" if writers.has_writer(self._host, step.path, now) else None
+
+    def is_done(self, step: Step, now: os.stat_result | None) -> bool:
+        """By an earlier attempt at this journal, or by someone who wanted the same."""
+        if step.action == "unlink":
+            return now is None or (is_dir(now) and step.kind is None)
+        if now is None or signature(now) == step.expected:
+            return False
+        new = self._stage.stat(step.path)
+        return new is not None and self._comparer.same(step.path, new, now)
+
+    def _databases_in_use(self, steps: list[Step], files: dict[str, str]) -> dict[str, str]:
+        """Judged by the files that no step touches: a host's commit changes only the log."""
+        touched: dict[str, set[str]] = defaultdict(set)
+        for step in steps:
+            if step.path in files:
+                touched[files[step.path]].add(step.path)
+        if not touched:
+            return {}
+        epochs, found = Epochs(self._changes), {}
+        for database, paths in touched.items():
+            since = min(map(epochs.of_entry, paths))
+            for path in (path for path in databases.files_of(database) if path not in paths):
+                now = self._host.stat(path)
+                if writers.has_writer(self._host, path, now):
+                    found[database] = f"it is one database with {path}, which {_OPEN}"
+                elif now and now.st_ctime_ns > since:
+                    found[database] = f"it is one database with {path}, and {CONFLICT}"
+        return found
