@@ -64,6 +64,12 @@ class Filesystem(_Section, frozen=True):
             values.PROTECTED, "A path in the workspace whose changes are withheld.", ("--protect",)
         ),
     ] = ()
+    sync: Annotated[
+        bool,
+        About(
+            values.BOOLEAN, "Have the workspace's changes on the disk before they count as applied."
+        ),
+    ] = True
     python: Annotated[
         str | None,
         About(values.INTERPRETER, "A Python to show, with its virtualenv, and put first on PATH."),
