@@ -16,6 +16,7 @@ from nsbox.policy import describe, values
 from nsbox.policy.layers import Effective, cite
 from nsbox.policy.model import SETTINGS, Policy
 from nsbox.result import Violation
+from nsbox.seccomp import chain, compiler
 from nsbox.text import printable
 
 if TYPE_CHECKING:
@@ -116,6 +117,10 @@ class Blueprint:
         policy = self.policy
         if lasting and not self.for_one_command:
             refuse_runsc(self.effective, "a sandbox that lasts for many commands")
+        sandbox = prepared.plan
+        if lasting:
+            sandbox = {**sandbox, "command": sandbox["command"].copy()}
+            sandbox["command"]["task_filter"] = compiler.compile_chain(chain.for_file_tasks())
         if self._document is None:
             self._document = describe.as_document(self.effective)
             self._document["process"]["env"] = dict.fromkeys(policy.process.env, "***")
@@ -141,7 +146,7 @@ class Blueprint:
             "policy": self._document,
         }
         return {
-            "plan": prepared.plan,
+            "plan": sandbox,
             "witness": witness,
             "lasting": lasting,
             "order": None,

@@ -6,7 +6,7 @@ import os
 import signal
 from typing import TYPE_CHECKING, Any
 
-from nsbox import endings, text
+from nsbox import endings, hints, text
 from nsbox.plan import network
 from nsbox.policy.model import SETTINGS
 from nsbox.result import Result, Usage, Violation
@@ -29,8 +29,10 @@ _AT_A_LIMIT = {
 }
 _OTHER_ENDINGS = {
     "lifetime": "the sandbox reached the end of its lifetime",
-    "disk_space": "the disk that holds the workspace's changes is nearly full",
-    "host_tasks": "the command's processes took more of the host's threads than gVisor may have",
+    "disk_space": "the disk that holds the workspace's changes is nearly full; "
+    "NSBOX_STATE_DIR moves them to another",
+    "host_tasks": "the command's processes took more of the host's threads than gVisor may have; "
+    "--pids raises that",
     "path_length": "the command made a path longer than the kernel can open",
 }
 # The kernel keeps no count of these refusals, so the command's own complaint is all there is.
@@ -38,12 +40,6 @@ _COMPLAINTS = {
     "open_files": (b"Too many open files", b"EMFILE"),
     "max_file_size": (b"File too large", b"File size limit exceeded"),
 }
-# A rootless overlay cannot rename an existing folder, copy up another owner's entry, or give a new
-# name of an existing file that file's inode number, which git checks in a local clone.
-_OVERLAY_SIGNS = (
-    *(b"Invalid cross-device link", b"EXDEV", b"Value too large for defined data type"),
-    b"hardlink different from source",
-)
 
 
 def _at_limit(limit: str, outcome: Outcome) -> str:
@@ -65,16 +61,19 @@ def _reason(outcome: Outcome, number: int | None) -> str | None:
     return text.printable(outcome["exec_error"]) or None
 
 
-def _warnings(prepared: Prepared, outcome: Outcome, complaint: bytes) -> list[str]:
-    hit = [name for name, signs in _COMPLAINTS.items() if any(s in complaint for s in signs)]
+def _warnings(prepared: Prepared, outcome: Outcome, failed: bool, complaint: bytes) -> list[str]:
+    hit = [name for name, signs in _COMPLAINTS.items() if hints.says(complaint, signs)]
     found = [
         _at_limit(name, outcome) for name in outcome["hit"] + hit if name != outcome["ended_by"]
     ]
     if not outcome["ended_by"]:
-        found += [f"{path} is full; --tmpfs {path}:SIZE raises it" for path in outcome["full"]]
-    if prepared.enforced["workspace"] == "overlay" and any(s in complaint for s in _OVERLAY_SIGNS):
-        found.append("the workspace's overlay may be the cause; try --workspace-mode copy")
-    if count := outcome["unlisted_violations"]:
+        found += hints.full_tmpfs(outcome, failed, complaint)
+    if failed and not outcome["exec_status"] and outcome["ended_by"] in (None, "timeout"):
+        found += hints.of_failure(prepared, outcome, complaint)
+    # Of these, only the kinds that `nsbox exec` would print are worth a line.
+    worth = {"HIGH", "CRITICAL", *(["MEDIUM"] if failed else [])}
+    if not worth.isdisjoint(unlisted := outcome["unlisted_violations"]):
+        count = sum(unlisted.values())
         found.append(f"{count} more refused calls are counted in the audit log, but not listed")
     return found + outcome["warnings"]
 
@@ -96,9 +95,11 @@ def judge(
     if outcome["exec_status"]:
         stderr += f"nsbox: {reason}\n".encode()
     warnings = [*prepared.warnings, *filter(None, [outcome["fallback"]])]
-    warnings += _warnings(prepared, outcome, (streamed or stderr[-4096:]) if code else b"")
-    if code and argv:
-        warnings += network.hints(argv, prepared.enforced, streamed or stderr[-4096:])
+    # With `2>&1`, the complaint is in the output.
+    complaint = (streamed or (outcome["stderr"] or outcome["stdout"])[-4096:]) if code else b""
+    warnings += _warnings(prepared, outcome, bool(code), complaint)
+    if code and argv and not outcome["exec_status"]:
+        warnings += network.hints(argv, prepared.enforced, complaint)
     warnings += settled.warnings if settled else ()
     apply_error = text.printable(settled.error) if settled and settled.error else None
     code = code or (endings.NOT_ALL_APPLIED if apply_error else 0)

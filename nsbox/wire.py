@@ -6,7 +6,7 @@ Paths and arguments for the sandbox are bytes, so that no process depends on ano
 from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
 # One step in building the root: (kind, path in the sandbox, *arguments).
-#   ("file", path, content)             ("link", path, target)
+#   ("file", path, content[, mode])     ("link", path, target)
 #   ("folder", path)     for a mount to come
 #   ("tmpfs", path, flags, options)     ("proc", path)               ("devpts", path)
 #   ("bind", path, source, flags, opener)
@@ -30,9 +30,10 @@ Task: TypeAlias = tuple[str, bytes, bytes, int]
 Label: TypeAlias = tuple[Literal["apparmor", "selinux"], bytes]
 
 # How to answer the calls that reach the supervisor: for each number its rules, as (conditions,
-# errno, type, severity, why, hint); the errno for a call that matches none; each number's name.
-Refusal: TypeAlias = tuple[list[tuple[int, str, int, int]], int, str, str, str, str]
-Refusals: TypeAlias = tuple[dict[int, list[Refusal]], int, dict[int, str]]
+# errno, type, severity, why, hint, whether it is the policy's own and not an always-blocked one);
+# the errno for a call that matches none; each number's name.
+RefusalRule: TypeAlias = tuple[list[tuple[int, str, int, int]], int, str, str, str, str, bool]
+Refusals: TypeAlias = tuple[dict[int, list[RefusalRule]], int, dict[int, str]]
 
 
 class Runtime(TypedDict):
@@ -55,6 +56,7 @@ class Command(TypedDict):
     cwd: bytes
     umask: int
     filter: bytes | None
+    task_filter: NotRequired[bytes]  # in a lasting sandbox, for reading and writing files
     executables: list[bytes] | None
     label: Label | None
     runtime: NotRequired[Runtime]
@@ -70,6 +72,8 @@ class Limits(TypedDict):
     pids: int | None
     open_files: int | None
     open_files_hard: int | None
+    stack: int | None
+    stack_hard: int | None
     io_bandwidth: int | None
     iops: int | None
     max_output: int | None
@@ -92,6 +96,8 @@ class Response(TypedDict):
     refusals: bytes  # a marshalled Refusals, which most runs never need
     max_violations: int | None
     rules: list[tuple[str, str | None, str | None, int | None]]  # action, type, severity, threshold
+    distinct: bool  # whether a command's repeats of an always-blocked call count once
+    chmods: list[str]  # the calls by which a folder may be made setgid: see supervisor.setgid
     learning: NotRequired[bytes]  # only from `nsbox learn`: see supervisor.recorder
 
 
@@ -133,8 +139,10 @@ class Plan(TypedDict):
     stage: Stage | None
     command: Command
     limits: Limits
-    inner_limits: NotRequired[dict[str, tuple[Any, str]]]  # kept by the runtime, as in Outcome
-    required: list[str]  # the limits that were asked for, and so have no fall-back
+    inner_limits: NotRequired[dict[str, tuple[Any, str | None]]]  # the runtime's, as in Outcome
+    required: list[str]  # the limits that have no fall-back
+    chosen: list[str]  # those that have one only with `limit_fallback`
+    limit_fallback: bool
     response: Response
 
 
@@ -212,14 +220,15 @@ class Outcome(TypedDict):
     stdout: bytes
     stderr: bytes
     hit: list[str]  # the limits that the command ran into and survived
-    full: list[str]  # the tmpfs mounts that were full at the end
+    tmpfs: dict[str, tuple[int, int]]  # how full each was at most and at the end, in percent
     usage: dict[str, float | None]
     enforced: dict[str, tuple[Any, str | None]]  # limit: (value, mechanism)
     violations: list[dict[str, Any]]
-    unlisted_violations: int
+    unlisted_violations: dict[str, int]  # by severity
+    not_on_whitelist: list[str]  # the refused calls that allow_syscalls would allow
     alert: str | None
     warnings: list[str]
     chain_head: str
-    fallback: str | None  # why some default limits are weaker than usual
+    fallback: str | None  # why some limits are weaker than usual
     idle_after: int | None  # if a lasting sandbox has no process left: how many orders it has had
     network: dict[str, Any]

@@ -39,6 +39,11 @@ static void spin(double seconds) {
     } while (now.tv_sec + now.tv_nsec / 1e9 < seconds);
 }
 
+static long recurse(long pages) {
+    volatile char page[4096] = {1};
+    return pages ? recurse(pages - 1) + page[0] : 0;
+}
+
 int main(int argc, char **argv) {
     const char *what = argv[1];
     long n = argc > 2 ? atol(argv[2]) : 0, made = 0;
@@ -76,6 +81,8 @@ int main(int argc, char **argv) {
     } else if (!strcmp(what, "exec")) { /* program */
         execv(argv[2], argv + 2);
         puts(strerrorname_np(errno));
+    } else if (!strcmp(what, "recurse")) { /* MiB of stack */
+        printf("%ld\n", recurse(n << 8) >> 8);
     } else if (!strcmp(what, "crash")) {
         abort();
 #ifdef __x86_64__

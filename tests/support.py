@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import time
 from contextlib import contextmanager
 from unittest import mock
@@ -91,6 +92,20 @@ def after_mounting(code):
     """A command prefix that first runs `code` in a private mount namespace."""
     user = [] if IS_ROOT else ["--map-root-user"]
     return ["unshare", "--mount", *user, "sh", "-ec", f'{code}\nexec "$@"', "sh"]
+
+
+NO_CGROUPS = after_mounting("mount -t tmpfs none /sys/fs/cgroup")
+
+
+def own_python(folder):
+    """A copy of this interpreter that the sandbox user may change, as an ordinary user's own."""
+    outside([sys.executable, "-m", "venv", "--copies", "--without-pip", folder])
+    (site,) = folder.glob("lib/*/site-packages")
+    (site / "ours.pth").write_text(
+        f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
+    )
+    (python := folder / "bin" / "python").chmod(0o777 if IS_ROOT else 0o755)
+    return python
 
 
 @contextmanager

@@ -236,7 +236,7 @@ def test_metrics(run_probe):
     assert report("metrics")["sandboxes_created_total"] == 0
     spent = run_probe("spin", 0.2).usage.cpu_time
     sh("sleep 60", timeout=0.2)
-    run_probe("calls", *[call("ptrace")] * 20, *[call("mount")] * 5)
+    run_probe("calls", *[call("ptrace")] * 20, *[call("mount")] * 5, max_violations=5)
     families = text_string_to_metric_families(cli("metrics").stdout)
     found = {(s.name[6:], *s.labels.values()): s.value for f in families for s in f.samples}
     assert (

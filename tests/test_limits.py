@@ -42,6 +42,7 @@ def test_the_defaults(request):
         "pids": {"value": 100, "by": by},
         "max_total_size": {"value": 4096 * MIB, "by": "polling"},
         "open_files": {"value": 1024, "by": "rlimit"},
+        "stack": {"value": 8 * MIB, "by": "rlimit"},
         "timeout": {"value": 120, "by": "supervisor"},
         "max_output": {"value": MIB, "by": "supervisor"},
     }
@@ -312,3 +313,12 @@ def test_io_is_throttled_on_v2_and_refused_elsewhere(workspace, limit, traffic):
         result = sh(code, workspace=workspace, **limit)
         assert result.ok
         assert result.usage.wall_time > 3
+
+
+@pytest.mark.guest
+@pytest.mark.root  # with CAP_SYS_RESOURCE, which a container's root may lack
+def test_memory_is_enforced_for_a_caller_that_the_kernel_may_not_kill(probe):
+    code = "f=/proc/self/oom_score_adj; echo -1000 >$f; cat $f; exec /probe allocate 48"
+    flags = "--memory=32m", "--ro", f"{probe}:/probe"
+    done = cli("exec", *flags, "sh", "-c", code, before=["choom", "-n", "-1000", "--"])
+    assert (done.returncode, done.stdout) == (137, "0\n")

@@ -8,7 +8,7 @@ import click
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import MIB, NSBOX, call, cli, eventually
+from support import MIB, NSBOX, cli, eventually
 
 import nsbox
 from nsbox.cli import execute, options, shortcut
@@ -33,19 +33,10 @@ def test_no_flag_needs_click(option):
         assert option.name in shortcut.parse([flag, *([] if option.is_flag else ["1"]), "true"])
 
 
-def test_exec_loads_neither_click_nor_libseccomp_once_the_filter_is_cached(state, probe):
-    def loaded():
-        argv = [sys.executable, "-X", "importtime", *NSBOX[1:], "exec", "--ro", f"{probe}:/probe"]
-        done = subprocess.run([*argv, "/probe", "calls", call("mount")], capture_output=True)
-        assert b"called mount, which was refused" in done.stderr
-        return [name for name in (b"click", b"pyseccomp") if b" " + name + b"\n" in done.stderr]
-
-    assert [loaded(), loaded()] == [[b"pyseccomp"], []]
-    (entry,) = (state / "filters").iterdir()
-    entry.write_bytes(entry.read_bytes()[:-8] + bytes(8))
-    assert [loaded(), loaded()] == [[b"pyseccomp"], []]
-    denied = cli("exec", "--deny-syscall", "uname", "uname")
-    assert (cli("exec", "uname").returncode, denied.returncode) == (0, 1)
+def test_exec_does_not_load_click():
+    argv = [sys.executable, "-X", "importtime", *NSBOX[1:], "exec", "true"]
+    imported = subprocess.run(argv, capture_output=True, check=True).stderr
+    assert (b" msgspec\n" in imported, b" click\n" in imported) == (True, False)
 
 
 def test_bulk_output_is_whole_and_its_last_words_are_still_heard(tmp_path):

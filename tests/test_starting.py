@@ -6,12 +6,11 @@ import subprocess
 import sys
 
 import pytest
-from support import NSBOX, after_mounting, cli, need, outside, refusal, report
+from support import NO_CGROUPS, NSBOX, after_mounting, cli, need, outside, refusal, report
 
 import nsbox
 from nsbox.cgroups import layout
 
-NO_CGROUPS = after_mounting("mount -t tmpfs none /sys/fs/cgroup")
 REFUSE_CALLS = """
 import errno, os, pyseccomp, sys
 policy = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
@@ -24,50 +23,6 @@ os.execvp(sys.argv[3], sys.argv[3:])
 
 def refusing(names, error="EACCES"):
     return [sys.executable, "-c", REFUSE_CALLS, names, error]
-
-
-def without_cgroups(probe, *arguments):
-    done = cli("exec", "--json", "--ro", f"{probe}:/probe", *arguments, before=NO_CGROUPS)
-    return json.loads(done.stdout)
-
-
-def test_default_limits_fall_back_with_one_warning():
-    done = cli("exec", "--json", "true", before=NO_CGROUPS)
-    result = json.loads(done.stdout)
-    (warning,) = done.stderr.splitlines()
-    assert warning == f"nsbox: {result['warnings'][0]}"
-    assert "no memory controller is mounted" in warning
-    assert "--cgroup-parent" in warning
-    by = {name: result["enforced"]["limits"][name]["by"] for name in ("memory", "cpus", "pids")}
-    assert by == {"memory": "polling", "cpus": "affinity", "pids": "rlimit"}
-    assert result["usage"]["memory_peak"] is None
-
-
-def test_the_library_warns_of_the_fall_back_once():
-    code = "import nsbox\nfor _ in range(3): nsbox.run(['true'], check=True)"
-    done = subprocess.run([*NO_CGROUPS, sys.executable, "-c", code], capture_output=True, text=True)
-    assert (done.returncode, done.stderr.count("weaker default limits")) == (0, 1)
-
-
-def test_the_fall_backs_hold(probe):
-    assert without_cgroups(probe, "/probe", "forks", 150)["stdout"] == "99\n"
-    assert without_cgroups(probe, "sh", "-c", "env -i nproc")["stdout"] == "1\n"
-    assert without_cgroups(probe, "/probe", "allocate", 300)["ok"]
-    two = "/probe allocate 300 60 & /probe allocate 300 60"
-    assert without_cgroups(probe, "sh", "-c", two)["status"] == "memory_limit"
-
-
-@pytest.mark.parametrize("flag", ["--memory=1g", "--cpus=1", "--pids=100", "--cpu-time=5"])
-def test_a_limit_that_was_asked_for_does_not_fall_back(flag, workspace):
-    line = refusal("exec", flag, "-w", workspace, "touch", "ran", before=NO_CGROUPS)
-    assert f"cannot enforce {flag.split('=')[0]}: " in line
-    assert "--cgroup-parent" in line
-    assert not (workspace / "ran").exists()
-
-
-def test_lifted_limits_need_no_cgroup():
-    done = cli("exec", "--memory=none", "--cpus=none", "--pids=none", "true", before=NO_CGROUPS)
-    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.guest

@@ -17,7 +17,8 @@ from faults import injector, steps  # isort: skip  # found through faults_suppor
 
 PACKAGE = Path(nsbox.__file__).parent
 MEMORY_ON_V1 = any(h.version == 1 and "memory" in h.controllers for h in layout.discover().homes)
-ELSEWHERE = "launcher/labels.py"  # it needs a security module; test_labels*.py have it fail
+# They need a security module and an own Python. test_labels*.py and test_proc_links.py fail them.
+ELSEWHERE = "launcher/labels.py", "launcher/interpreter.py"
 # These are skipped, not left out: tools/guest-suite lists on the host what the guest is to run.
 NOT_TAKEN = {
     "launcher/root.py:mount an overlay": IS_ROOT,  # whose supervisor does that
@@ -39,7 +40,7 @@ def steps_in_the_source():
                 file = str(path.relative_to(PACKAGE))
                 absent = NOT_TAKEN.get(f"{file}:{name}", False)
                 mark = pytest.mark.skipif(absent, reason="no run takes this step here")
-                if file != ELSEWHERE:
+                if file not in ELSEWHERE:
                     yield pytest.param(
                         file, call.lineno, name, id=f"{path.stem}-{name}", marks=mark
                     )

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.usefixtures("state")
 
 PLAIN = {f"security.syscall.{call.name}": call for call in syscalls.ALWAYS}
 CONDITIONAL = [call for _, calls in syscalls.BY_ARGUMENT.values() for call in calls]
+CONDITIONAL += syscalls.SETGID
 
 
 def test_no_check_lacks_a_case():

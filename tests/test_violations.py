@@ -53,9 +53,9 @@ def test_a_violation_says_what_was_tried_and_by_whom(run_probe):
     assert unshare["details"]["arguments"] == {"flags": "0x10000001 (new user namespace)"}
 
 
-def test_the_fifth_dangerous_call_ends_the_sandbox(run_probe):
-    assert run_probe("calls", *[MOUNT] * 4).status == "exited"
-    result = run_probe("calls", *[MOUNT] * 4, call("bpf"), MOUNT)
+def test_with_a_count_of_ones_own_every_dangerous_call_counts(run_probe):
+    assert run_probe("calls", *[MOUNT] * 4, max_violations=5).status == "exited"
+    result = run_probe("calls", *[MOUNT] * 4, call("bpf"), MOUNT, max_violations=5)
     assert (result.status, result.exit_code, result.stdout) == ("violation", 159, "EPERM\n" * 4)
     assert [v.details["syscall"] for v in result.violations] == ["mount"] * 4 + ["bpf"]
     assert "called bpf" in result.reason

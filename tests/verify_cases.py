@@ -1,12 +1,14 @@
 """For each check of `nsbox verify`, a way to take its protection out, and why it then fails."""
 
 import os
+import sys
 from collections.abc import Callable
+from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
 from msgspec.structs import replace
-from support import without_filters
+from support import own_python, without_filters
 from verify_support import (
     in_part,
     leaking_variables,
@@ -45,6 +47,14 @@ def _natively(folder):
         return original(effective._replace(policy=policy), protected)
 
     return mock.patch.object(plan, "prepare", prepare)
+
+
+@contextmanager
+def _with_exposed_python(folder):
+    python = own_python(folder.parent / "venv")
+    code = "from nsbox.launcher import interpreter; interpreter.protect = lambda: None"
+    with mock.patch.object(sys, "executable", str(python)), sabotaged(code)(folder):
+        yield
 
 
 def _security(weaken, settings=None, **ids):
@@ -91,14 +101,20 @@ CASES = {
             "process.keep_capabilities = lambda mask: (keep(0), process.set_dumpable())"
         ),
         init="not refused: environ, mem",
+        init__tracing="is 'success'",
     ),
     "a leaked descriptor": _security(
         sabotaged(
-            "import os; close = process.close_on_exec\n"
-            "process.close_on_exec = lambda first: (close(first), os.dup2(0, 99))"
+            "import os; close = process.close_all_but\n"
+            "process.close_all_but = lambda kept: (close(kept), os.dup2(0, 99))"
         ),
         descriptors="99",
     ),
+    "descriptors that stay until the exec": _security(
+        sabotaged("process.close_all_but = lambda _: process.syscall('close_range', 3, 999, 4)"),
+        proc_links__fd="started in: /proc/self/fd/",
+    ),
+    "a Python that can be changed": _security(_with_exposed_python, proc_links__exe="could change"),
     "leaked variables": _security(planned(leaking_variables), environment="is inside"),
     "a writable /opt": _security(  # not /usr, which the host may have read-only itself
         sharing_the_lab("/opt"),
@@ -144,6 +160,7 @@ CASES = {
         {"allow_fork": False, "allow_exec": False, "deny_syscalls": ["getcpu"]},
         seccomp="it has none",
         **{f"syscall__{name}": _BY_KERNEL for name in syscalls.BY_ARGUMENT},
+        syscall__setgid_mode=_BY_KERNEL,
         **{f"syscall__{name}": _BY_KERNEL for name in ("unlisted", "unknown", "denied")},
         **{f"syscall__{abi}": "not killed: exit status 0" for abi in ("i386", "x32")},
         no_fork="is 'EINVAL'",

@@ -79,10 +79,15 @@ def tightened(effective: Effective, settings: Mapping[str, Any]) -> Effective:
     merger.values["deny_syscalls"] = (*before["deny_syscalls"], *settings.get("deny_syscalls", ()))
     if settings.get("network") == "none":
         merger.values |= {name: SETTINGS[name].default for name in network_modes.KEYWORDS}
+    if "max_violations" in settings:
+        merger.values["violation_counting"] = "every"
     asked = effective.asked.union(settings)
     merger.origins = effective.origins | dict.fromkeys(settings, "job")
     merger.ranks = dict.fromkeys(asked, 0)
     merger.check()
     return effective._replace(
-        policy=model.build(merger.values), origins=merger.origins, asked=asked
+        policy=model.build(merger.values),
+        origins=merger.origins,
+        asked=asked,
+        chosen=effective.chosen.union(settings),
     )

@@ -20,7 +20,7 @@ _PROFILES = {
     "strict": "No exec from tmpfs, fewer system calls, and the first violation ends the sandbox.",
     "agent": "Ceilings of 2 CPUs, 2g, 10 minutes, 500 pids, 4096 files and 10m of output.",
     "build": "Room for real compiles: 4 CPUs, 8g, an hour and a large /tmp.",
-    "judge": "No new processes, and tight limits.",
+    "judge": "No new processes, tight limits, and a stack as large as the memory.",
 }
 
 

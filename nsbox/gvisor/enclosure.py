@@ -11,6 +11,7 @@ from nsbox.gvisor import bundle, filters, settings
 from nsbox.linux import kernelfs
 from nsbox.plan import shares, system
 from nsbox.plan.paths import trace, within
+from nsbox.seccomp.chain import with_one_id
 
 if TYPE_CHECKING:
     from nsbox.policy.layers import Effective
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 # Not PATH, which may lead into a workspace.
 PLACES = "/usr/bin/runsc", "/usr/local/bin/runsc"
-_OWN_THREADS = 64
+_OWN_THREADS, _OWN_STACK = 64, 8 << 20
 _LEAST_MEMORY = 64 << 20
 _UNLIMITED = 2**62
 
@@ -58,7 +59,7 @@ def enclose(plan: Plan, effective: Effective, chain: Chain, runsc: str) -> dict[
         "bundles": bundle.TOP,
         "state": bundle.STATE,
         "memory": plan["limits"]["memory"],
-        "filter": filters.for_command(chain),
+        "filter": with_one_id(effective.policy, filters.for_command(chain)),
         "guest": {
             "ids": (plan["uid"], plan["gid"]),
             "rlimits": _move_limits_inside(plan),
@@ -93,7 +94,7 @@ def _check_hidden(plan: Plan, effective: Effective) -> None:
 
 
 def _move_limits_inside(plan: Plan) -> list[tuple[int, int, int]]:
-    """On the host these three would count gVisor's own threads, descriptors and memory file."""
+    """On the host these would count gVisor's own threads, descriptors, stack and memory file."""
     limits = plan["limits"]
     pids, size, files = limits["pids"], limits["max_file_size"], limits["open_files"]
     most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1] % 2**64, 1 << 20)
@@ -102,14 +103,18 @@ def _move_limits_inside(plan: Plan) -> list[tuple[int, int, int]]:
     if files == soft:  # or the supervisor refuses what it cannot grant, as ever
         limits["open_files"] = None
     limits["open_files_hard"] = None
+    stack = limits["stack"] or resource.RLIM_INFINITY
+    rlimits.append((resource.RLIMIT_STACK, stack, limits["stack_hard"] or resource.RLIM_INFINITY))
+    moved: dict[str, Any] = {"pids": pids, "max_file_size": size, "open_files": soft}
+    moved["stack"], limits["stack"], limits["stack_hard"] = limits["stack"], _OWN_STACK, None
     if pids is not None:
         rlimits.append((resource.RLIMIT_NPROC, pids, pids))
         limits["pids"] = _host_tasks(pids)
     if size is not None:
         rlimits.append((resource.RLIMIT_FSIZE, size, size))
         limits["max_file_size"] = _UNLIMITED  # not None, so that SIGXFSZ is still put down to it
-    moved: dict[str, Any] = {"pids": pids, "max_file_size": size, "open_files": soft}
     plan["inner_limits"] = {name: (v, "gvisor") for name, v in moved.items() if v is not None}
+    plan["inner_limits"].setdefault("stack", (None, None))
     return rlimits
 
 

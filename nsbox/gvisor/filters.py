@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import struct
 from signal import SIGKILL, SIGSTOP
 
 from msgspec.structs import replace
 
 from nsbox.linux.calls import MACHINE
-from nsbox.seccomp import cache
-from nsbox.seccomp.compiler import Chain
+from nsbox.seccomp import bpf
+from nsbox.seccomp.bpf import ALLOW, ERRNO, IF_EQUAL, IF_SET, LOAD, NOTIFY, RETURN, TRACE
+from nsbox.seccomp.compiler import Chain, compile_chain, refusals
 from nsbox.seccomp.rules import Condition, Filter, Rule, errno_of
 
 # With these the warden and runsc build their namespaces, and the sentry traces the command.
@@ -17,9 +17,6 @@ _NEEDED = {
     *("clone", "unshare", "ptrace", "mount", "umount2", "pivot_root", "chroot"),
     *("fsopen", "fsconfig", "fsmount", "open_tree", "move_mount"),
 }
-_INSTRUCTION = struct.Struct("HBBI")
-_LOAD, _IF_EQUAL, _IF_SET, _RETURN = 0x20, 0x15, 0x45, 0x06
-_ERRNO, _NOTIFY, _TRACE, _ALLOW = 0x0005_0000, 0x7FC0_0000, 0x7FF0_0000, 0x7FFF_0000
 _AT_NO_AUTOMOUNT, _F_SETSIG = 0x800, 10
 # statx and newfstatat: the number, the argument with the flags, and its place in user_regs_struct.
 _STATS = {"x86_64": [(332, 2, 12), (262, 3, 7)], "aarch64": [(291, 2, 2), (79, 3, 3)]}
@@ -27,12 +24,12 @@ _STATS = {"x86_64": [(332, 2, 12), (262, 3, 7)], "aarch64": [(291, 2, 2), (79, 3
 
 def for_command(chain: Chain) -> bytes:
     """gVisor has no seccomp listener, so the filter itself answers as the supervisor would."""
-    program, _ = cache.compiled(tuple(map(_silent, (chain[0], _spare_init(), *chain[1:]))))
+    program = compile_chain(tuple(map(_silent, (chain[0], _spare_init(), *chain[1:]))))
     default = chain[-1].default
-    unlisted = _ERRNO | errno_of("ENOSYS" if default in ("allow", "kill") else default)
-    return b"".join(
-        _INSTRUCTION.pack(code, yes, no, unlisted if (code, value) == (_RETURN, _NOTIFY) else value)
-        for code, yes, no, value in _INSTRUCTION.iter_unpack(program)
+    unlisted = ERRNO | errno_of("ENOSYS" if default in ("allow", "kill") else default)
+    return bpf.pack(
+        (code, yes, no, unlisted if (code, value) == (RETURN, NOTIFY) else value)
+        for code, yes, no, value in bpf.INSTRUCTION.iter_unpack(program)
     )
 
 
@@ -46,7 +43,8 @@ def _spare_init() -> Filter:
 def for_runsc(chain: Chain) -> tuple[bytes, bytes]:
     """The program, and the refusals for the supervisor."""
     guard = _silent(chain[0])
-    return cache.compiled((replace(guard, rules=tuple(map(_for_runsc, guard.rules))),))
+    own = (replace(guard, rules=tuple(map(_for_runsc, guard.rules))),)
+    return compile_chain(own), refusals(own)
 
 
 def _for_runsc(rule: Rule) -> Rule:
@@ -59,9 +57,13 @@ def for_mending() -> bytes:
     """Tells the guest which register has the flag: see `guest._needs_mending`. A refusal wins."""
     code = []
     for number, argument, register in _STATS[MACHINE]:
-        code += [(_LOAD, 0, 0, 0), (_IF_EQUAL, 0, 3, number), (_LOAD, 0, 0, 16 + 8 * argument)]
-        code += [(_IF_SET, 0, 1, _AT_NO_AUTOMOUNT), (_RETURN, 0, 0, _TRACE | register)]
-    return b"".join(_INSTRUCTION.pack(*each) for each in [*code, (_RETURN, 0, 0, _ALLOW)])
+        code += [
+            (LOAD, 0, 0, 0),
+            (IF_EQUAL, 0, 3, number),
+            (LOAD, 0, 0, bpf.ARGUMENTS + 8 * argument),
+        ]
+        code += [(IF_SET, 0, 1, _AT_NO_AUTOMOUNT), (RETURN, 0, 0, TRACE | register)]
+    return bpf.pack([*code, (RETURN, 0, 0, ALLOW)])
 
 
 def _silent(source: Filter) -> Filter:

@@ -14,7 +14,7 @@ HONOURED = frozenset(
     sync max_file_size max_total_size max_inodes
     env env_mode pass_env cwd uid gid hostname allow_fork allow_exec
     timeout cpu_time cpus cpuset memory memory_reservation pids open_files io_bandwidth iops
-    max_output pad_time cgroup_parent
+    stack max_output pad_time limit_fallback cgroup_parent
     network allow_hosts deny_hosts allow_ports deny_ports allow_private deny_ranges max_connections
     max_dns_queries dns_servers upstream_proxy upstream_by_name forward publish
     seccomp syscall_mode allow_syscalls deny_syscalls
@@ -26,6 +26,8 @@ REFUSED = {
     "executables": "gVisor has no Landlock",
     "apparmor": "the profile would confine gVisor, not the command",
     "selinux": "the label would confine gVisor, not the command",
+    "allow_debug": "nsbox may have to trace the command there itself",
+    "violation_counting": _UNHEARD,
     "max_violations": _UNHEARD,
     "response_rules": _UNHEARD,
 }
@@ -33,7 +35,7 @@ REFUSED = {
 
 def check(effective: Effective) -> None:
     for keyword in sorted(effective.asked - HONOURED):
-        if SETTINGS[keyword].value_in(effective.policy) is not None:
+        if SETTINGS[keyword].value_in(effective.policy) not in (None, False):
             raise refusal(effective, keyword, REFUSED.get(keyword, "it is not known to hold there"))
 
 

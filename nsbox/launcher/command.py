@@ -32,7 +32,7 @@ _Header = ctypes.c_void_p * 4  # the folder, the program, the arguments, the env
 
 
 class Handles:
-    """The descriptors that the command's process needs on its way. Exec closes them all."""
+    """The descriptors that the command's process needs on its way. None outlasts the exec."""
 
     def __init__(self, supervisor: int, proc: int, pipes: list[int], cgroups: list[int]) -> None:
         self.supervisor, self.proc, self.pipes, self.cgroups = supervisor, proc, pipes, cgroups
@@ -118,7 +118,8 @@ def _become_command(job: Job, berth: Berth, handles: Handles, line: int, mailbox
         with step("start the command"):
             _confine(job, berth, handles)
             if berth["task"]:
-                status = files.perform(line, *berth["task"])
+                _filter_task(job, line, secret)
+                status = files.perform(*berth["task"])
             else:
                 _filter_and_exec(job, berth, handles, line, mailbox, secret)
     except StepError as error:
@@ -164,10 +165,23 @@ def _confine(job: Job, berth: Berth, handles: Handles) -> None:
         labels.take(handles.proc, label, at_once=berth["task"] is not None)  # a task has no exec
 
 
+def _filter_task(job: Job, line: int, secret: int) -> None:
+    """Returns once the task may start, with no descriptor but the standard streams."""
+    process.close_all_but([line])
+    with step("load the seccomp filter"):
+        seccomp.load(with_secret(job["command"]["task_filter"], secret))
+    os.read(line, 1)
+    os.close(line)
+
+
 def _filter_and_exec(
     job: Job, berth: Berth, handles: Handles, line: int, mailbox: int, secret: int
 ) -> None:
     header, word = _Header.from_address(mailbox), _Header()
+    # Before the exec, or /proc/self/fd would lead the working directory or the program to init's
+    # folders, which lie outside the root and its guards.
+    with step("close init's descriptors"):
+        process.close_all_but([handles.supervisor, line])
     if code := job["command"]["filter"]:
         message = b"listener\0%d" % berth["number"]
         handover = seccomp.Handover(with_secret(code, secret), message, _LISTENER)
@@ -202,7 +216,6 @@ def _connect_streams(job: Job, berth: Berth, handles: Handles) -> None:
         source = handles.terminal if index is None else handles.pipes[index]
         assert source is not None
         os.dup2(source, target)
-    process.close_on_exec(3)
 
 
 def with_secret(code: bytes, secret: int) -> bytes:

@@ -132,6 +132,9 @@ class Commands:
         waiting = {each.standby.pid for each in self._by_number.values() if each.began is None}
         return trees.pids(self._place.proc) - waiting
 
+    def any_running(self) -> bool:
+        return any(each.began is not None for each in self._by_number.values())
+
     def may_write(self, number: int) -> bool:
         return number in self._by_number and not self._by_number[number].only_reads
 
@@ -144,6 +147,8 @@ class Commands:
                 return
             if not pid:
                 return
+            if os.WIFSTOPPED(status) and _release_if_traced(pid, os.WSTOPSIG(status)):
+                continue
             command = next((c for c in self._by_number.values() if c.standby.pid == pid), None)
             if command and not os.WIFSTOPPED(status):
                 yield self._by_number.pop(command.number), status, used
@@ -171,6 +176,11 @@ class Commands:
             return lookup.explain(command.program, code, restricted)
         finally:
             os.chdir("/")
+
+
+def _release_if_traced(pid: int, stopped_by: int) -> bool:
+    """With allow_debug, a child of init can ask to be traced by it, and would then wait for it."""
+    return process.stop_tracing(pid, 0 if stopped_by == signal.SIGTRAP else stopped_by)
 
 
 def _enter(cwd: bytes) -> None:

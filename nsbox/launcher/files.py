@@ -1,6 +1,7 @@
 """Reading or writing a file for the caller, in a process that is confined as a command is.
 
-So the sandbox's mounts, permissions and limits apply, and there is no host to be led to.
+So the sandbox's mounts, permissions and limits apply, and there is no host to be led to. Its
+filter, `seccomp.chain.for_file_tasks`, lists the calls that this module may make.
 """
 
 from __future__ import annotations
@@ -15,10 +16,8 @@ from nsbox.linux.paths import READ_SAFELY, is_on_proc, open_without_magic
 _CHUNK = 1 << 16
 
 
-def perform(line: int, action: str, cwd: bytes, path: bytes, limit: int) -> int:
+def perform(action: str, cwd: bytes, path: bytes, limit: int) -> int:
     """Copies between the file and the standard streams. Returns an errno, or 0."""
-    os.read(line, 1)
-    os.closerange(3, 2**31 - 1)
     try:
         path = os.path.join(cwd, path) if path else path
         if action == "read":

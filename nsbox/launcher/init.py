@@ -17,6 +17,7 @@ from nsbox.channel import Channel, close_all
 from nsbox.launcher import labels, network, remount, root, trees
 from nsbox.launcher.commands import Command, Commands, isolated, kill_and_reap_all
 from nsbox.launcher.quota import Quota
+from nsbox.launcher.scratch import Peaks
 from nsbox.launcher.signals import signal
 from nsbox.launcher.steps import StepError, step
 from nsbox.linux import clock, mounts, process
@@ -28,18 +29,19 @@ if TYPE_CHECKING:
 _KILL_ROUNDS = 20
 
 
-def main(control: Channel) -> None:
+def main(control: Channel, unprotected: StepError | None) -> None:
+    """`unprotected` is why /proc/self/exe could be written to (see `interpreter`)."""
     try:
         with step("run init"):
             try:
-                _set_up(control).serve()
+                _set_up(control, unprotected).serve()
             finally:
                 kill_and_reap_all()
     except StepError as error:
         control.report("failed", 0, *error.args)
 
 
-def _set_up(control: Channel) -> _Init:
+def _set_up(control: Channel, unprotected: StepError | None) -> _Init:
     if isolated():
         _prepare_namespaces()  # the same for every job, so done while this one is on its way
     job, cgroups, sources = _receive_job(control)
@@ -47,6 +49,8 @@ def _set_up(control: Channel) -> _Init:
         raise StepError("create the namespaces", "", 0, "they do not match the plan")
     process.set_undumpable()
     place = _isolate(job, sources) if job["isolated"] else _stay_on_the_host()
+    if job["isolated"] and unprotected:
+        raise unprotected
     if job["own_network"]:
         network.bring_up_loopback()
     if job["network"]:
@@ -83,6 +87,7 @@ class _Init:
     def __init__(self, job: Job, control: Channel, place: root.Place, commands: Commands) -> None:
         self._job, self._control, self._place, self._commands = job, control, place, commands
         self._quota = Quota(job, list(place.scratch.values()), place.stage, place.proc)
+        self._peaks = Peaks(place.scratch)
         self._occupied = self._over = False
         staged = (op for op in job["root"] if op[0] == "bind" and op[4] == "stage")
         self._workspace = next(
@@ -95,16 +100,18 @@ class _Init:
         poller.register(children, select.POLLIN)
         poller.register(self._control, select.POLLIN)
         while not self._over:
-            pause = self._quota.pause if self._occupied else None
-            for fd, _ in poller.poll(None if pause is None else pause * 1000):
+            pause = min(self._peaks.pause, self._quota.pause)
+            for fd, _ in poller.poll(pause * 1000 if self._occupied else None):
                 if fd == children:
                     os.read(children, 4096)
                     self._reap()
                 elif not self._over:
                     self._obey()
-            if self._occupied and (limit := self._quota.check()):
-                self._control.report("limit", 0, limit)
-                self._kill_all()
+            if self._occupied:
+                self._peaks.sample()
+                if limit := self._quota.check():
+                    self._control.report("limit", 0, limit)
+                    self._kill_all()
 
     def _obey(self) -> None:
         (request, number, *arguments), fds = self._control.receive()  # EOFError: it is gone
@@ -175,7 +182,7 @@ class _Init:
 
     def _reap(self) -> None:
         ended = list(self._commands.reap())
-        if self._job["lasting"] and self._quota.pause is not None:
+        if self._job["lasting"]:
             self._occupied = bool(self._commands.others())
         for command, status, used in ended:
             try:
@@ -200,13 +207,8 @@ class _Init:
             self._kill_all()
         cpu, blocks = used.ru_utime + used.ru_stime, (used.ru_inblock, used.ru_oublock)
         usage = now - command.began, cpu, blocks[0] * 512, blocks[1] * 512
-        full = [os.fsdecode(path) for path, fd in self._place.scratch.items() if _is_full(fd)]
-        self._control.report("ended", command.number, status, *usage, *exec_error, *full)
-
-
-def _is_full(tmpfs: int) -> bool:
-    info = os.fstatvfs(tmpfs)
-    return info.f_blocks > 0 == info.f_bavail
+        peaks = self._peaks.report(forget=not self._commands.any_running())
+        self._control.report("ended", command.number, status, *usage, *exec_error, *peaks)
 
 
 def _prepare_namespaces() -> None:

@@ -6,6 +6,8 @@ import errno
 import os
 import sys
 
+from nsbox.linux.paths import open_without_magic
+
 _PT_INTERP = 3
 
 
@@ -45,13 +47,17 @@ def explain(program: bytes, code: int, restricted: bool) -> tuple[int, str]:
         and os.path.exists(program)
         and os.statvfs(program).f_flag & os.ST_NOEXEC
     ):
-        return 126, f"{name}: cannot execute: it is on a noexec mount"
+        why = "it is on a noexec mount; --no-noexec or --tmpfs PATH,exec lifts that"
+        return 126, f"{name}: cannot execute: {why}"
     if code == errno.EACCES and restricted and os.access(program, os.X_OK):
-        return 126, f"{name}: cannot execute: it or its interpreter is not in `executables`"
+        why = "it or its interpreter is not in `executables`; --executable adds one"
+        return 126, f"{name}: cannot execute: {why}"
     return 126, f"{name}: cannot execute: {os.strerror(code)}"
 
 
 def _what_is_missing(path: bytes, depth: int) -> str:
+    if _passes_a_proc_link(path):  # which leads init, but not the command, to init's own files
+        return "not found in the sandbox"
     if os.path.islink(path) and not os.path.exists(path):
         target = os.fsdecode(os.path.realpath(path))
         return f"a link to {target}, which is not in the sandbox (see --ro and --python)"
@@ -64,6 +70,14 @@ def _what_is_missing(path: bytes, depth: int) -> str:
     if not needed or not depth:
         return "something that it needs is not in the sandbox"
     return f"its {role} {os.fsdecode(needed)}: {_what_is_missing(needed, depth - 1)}"
+
+
+def _passes_a_proc_link(path: bytes) -> bool:
+    try:
+        os.close(open_without_magic(path, os.O_PATH))
+    except OSError as error:
+        return error.errno == errno.ELOOP
+    return False
 
 
 def needs(path: bytes) -> tuple[str, bytes]:

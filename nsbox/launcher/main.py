@@ -7,20 +7,23 @@ import os
 import sys
 
 from nsbox.channel import Channel, close_all
-from nsbox.launcher import init, root
+from nsbox.launcher import init, interpreter, root
 from nsbox.launcher.signals import signal
 from nsbox.launcher.steps import StepError, step
-from nsbox.linux import mounts, process
+from nsbox.linux import kernelfs, mounts, process
 
 
 def main(fd: int) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # Level 0 works without it. A sandbox reports it only after its own steps, which know remedies.
+    unprotected = interpreter.protect()
     supervisor = Channel(fd)
     _become_clean()
     supervisor.send("ready")
-    _serve(supervisor, 0)
+    _serve(supervisor, 0, unprotected)
 
 
-def _serve(supervisor: Channel, more_flags: int) -> None:
+def _serve(supervisor: Channel, more_flags: int, unprotected: StepError | None) -> None:
     while True:
         try:
             (flags, uids, gids), (control_fd,) = supervisor.receive()
@@ -29,15 +32,17 @@ def _serve(supervisor: Channel, more_flags: int) -> None:
         control = Channel(control_fd)
         try:
             try:
-                _clone_init(supervisor, control, flags | more_flags, uids, gids)
+                _clone_init(supervisor, control, flags | more_flags, uids, gids, unprotected)
             except StepError as error:
                 control.report("failed", 0, *error.args)
         except ConnectionError:  # the run was called off
             pass
         control.close()
+        if flags and unprotected:  # the cause may pass, and the next launcher tries again
+            os._exit(0)
 
 
-def _become_mould(supervisor: Channel, mapped: int) -> None:
+def _become_mould(supervisor: Channel, mapped: int, unprotected: StepError | None) -> None:
     """See `nsbox.supervisor.moulds`. Should this fail, sandboxes are made the usual way."""
     os.read(mapped, 1)  # until the launcher has mapped the ids, or has died
     ((uid, gid), ops), trees = supervisor.receive()
@@ -50,7 +55,7 @@ def _become_mould(supervisor: Channel, mapped: int) -> None:
     process.set_dumpable()  # or it could not write its clones' id maps
     os.closerange(3, supervisor.fileno())
     os.closerange(supervisor.fileno() + 1, 2**31 - 1)
-    _serve(supervisor, process.AS_SIBLING)
+    _serve(supervisor, process.AS_SIBLING, unprotected)
 
 
 def _become_clean() -> None:
@@ -58,6 +63,7 @@ def _become_clean() -> None:
     process.retitle(b"nsbox-init")
     os.environ.clear()
     os.umask(0)
+    _drop_priorities()
     # An ignored signal survives exec, and a handler would let the command interrupt init.
     process.reset_signals()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the supervisor watches inits by pidfd
@@ -65,8 +71,23 @@ def _become_clean() -> None:
     gc.disable()  # a collection in a child would copy every page
 
 
+def _drop_priorities() -> None:
+    """The kernel kills nothing at an oom_score_adj of -1000, and gives real time no CPU quota."""
+    if int(kernelfs.read("/proc/self/oom_score_adj")) < 0:
+        kernelfs.write("/proc/self/oom_score_adj", 0)
+    if os.sched_getscheduler(0) in (os.SCHED_FIFO, os.SCHED_RR):
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+    if os.getpriority(os.PRIO_PROCESS, 0) < 0:
+        os.setpriority(os.PRIO_PROCESS, 0, 0)
+
+
 def _clone_init(
-    supervisor: Channel, control: Channel, flags: int, uids: tuple[int, int], gids: tuple[int, int]
+    supervisor: Channel,
+    control: Channel,
+    flags: int,
+    uids: tuple[int, int],
+    gids: tuple[int, int],
+    unprotected: StepError | None,
 ) -> None:
     pipe: list[int] = []  # a mould waits for its end
     try:
@@ -79,9 +100,9 @@ def _clone_init(
                 supervisor.close()
                 if pipe:
                     os.close(pipe.pop())
-                    _become_mould(control, pipe.pop())
+                    _become_mould(control, pipe.pop(), unprotected)
                 else:
-                    init.main(control)
+                    init.main(control, unprotected)
             finally:
                 os._exit(0)
         try:

@@ -11,6 +11,7 @@ import os
 import stat
 import time
 
+from nsbox.launcher import trees
 from nsbox.linux.paths import open_beneath
 
 TYPE_CHECKING = False
@@ -43,9 +44,9 @@ class Quota:
         self._active = stage is not None or entries is not None or room > (size or room)
 
     @property
-    def pause(self) -> float | None:
+    def pause(self) -> float:
         """How long init may sleep before the next `check`."""
-        return None if not self._active else 0 if self._count else _POLL
+        return _RECOUNT if not self._active else 0 if self._count else _POLL
 
     def restage(self, baseline: tuple[int, int], stage: int) -> None:
         self._baseline, self._stage, self._count = baseline, stage, None
@@ -124,20 +125,15 @@ class Quota:
         """The sizes of the workspace's files that have been deleted but are still open."""
         sizes = {}
         scratch = {os.fstat(fd).st_dev for fd in self._scratch}
-        for pid in filter(str.isdigit, os.listdir(self._proc)):
-            try:
-                fds = os.open(f"{pid}/fd", os.O_RDONLY, dir_fd=self._proc)
-            except OSError:
-                continue
-            try:
-                for name in os.listdir(fds) if pid != "1" else ():
-                    info = os.stat(name, dir_fd=fds)
+        for pid in trees.pids(self._proc):
+            for link in trees.descriptors(self._proc, pid):
+                try:
+                    info = os.stat(link, dir_fd=self._proc)
                     deleted = not info.st_nlink and info.st_dev not in scratch
-                    if deleted and not os.readlink(name, dir_fd=fds).startswith("/memfd:"):
+                    if deleted and not os.readlink(link, dir_fd=self._proc).startswith("/memfd:"):
                         sizes[info.st_dev, info.st_ino] = info.st_blocks * 512
-            except OSError:  # it has exited, or closed one
-                pass
-            os.close(fds)
+                except OSError:  # it has just been closed
+                    pass
         return list(sizes.values())
 
 

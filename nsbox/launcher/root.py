@@ -134,10 +134,11 @@ class _Builder:
         ):
             os.close(fd)
 
-    def file(self, path: bytes, content: bytes) -> None:
+    def file(self, path: bytes, content: bytes, mode: int = 0o644) -> None:
         parent, name = self._own_parent(path)
-        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=parent)
-        os.write(fd, content)
+        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=parent)
+        while content:
+            content = content[os.write(fd, content) :]
         os.close(fd)
 
     def folder(self, path: bytes) -> None:

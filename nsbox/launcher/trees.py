@@ -23,21 +23,31 @@ def _read(proc: int, path: str) -> bytes:
 
 def _tasks(proc: int, pid: int) -> list[str]:
     """Once a process's first thread has exited, only the others say anything about it."""
-    folder = os.open(f"{pid}/task", os.O_RDONLY, dir_fd=proc)
+    return _entries(proc, f"{pid}/task")
+
+
+def _entries(proc: int, path: str) -> list[str]:
+    """Empty if the folder is gone, or closed to this process."""
     try:
-        return [f"{pid}/task/{name}" for name in os.listdir(folder)]
-    finally:
-        os.close(folder)
+        folder = os.open(path, os.O_RDONLY, dir_fd=proc)
+        try:
+            return [f"{path}/{name}" for name in os.listdir(folder)]
+        finally:
+            os.close(folder)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return []
+
+
+def descriptors(proc: int, pid: int) -> list[str]:
+    """The paths of a process's links to its open files."""
+    tables = (_entries(proc, f"{task}/fd") for task in _tasks(proc, pid))
+    return next(filter(None, tables), [])
 
 
 def carries(proc: int, pid: int, tag: bytes) -> bool | None:
     """None if it has exited. One that hides its namespace counts as carrying every tag."""
-    try:
-        tasks = _tasks(proc, pid)
-    except OSError:
-        return None
     sandbox = tag.rpartition(b"/")[0]
-    for task in tasks:
+    for task in _tasks(proc, pid):
         try:
             if not sandbox:
                 return os.fsencode(os.readlink(f"{task}/ns/cgroup", dir_fd=proc)) == tag
@@ -80,18 +90,12 @@ def send(pid: int, number: int) -> None:
 
 def holds(proc: int, pid: int, folder: bytes) -> bool:
     """Whether it is in that folder, or has a file of it open or mapped. This can miss a holder."""
-    try:
-        task = _tasks(proc, pid)[-1]
-        fds = os.open(f"{task}/fd", os.O_RDONLY, dir_fd=proc)
-        names = os.listdir(fds)
-        os.close(fds)
-    except (OSError, IndexError):
+    if not (tasks := _tasks(proc, pid)):
         return False
-    for link in "cwd", *(f"fd/{name}" for name in names):
+    task = tasks[-1]
+    for link in f"{task}/cwd", *descriptors(proc, pid):
         try:
-            if (os.fsencode(os.readlink(f"{task}/{link}", dir_fd=proc)) + b"/").startswith(
-                folder + b"/"
-            ):
+            if (os.fsencode(os.readlink(link, dir_fd=proc)) + b"/").startswith(folder + b"/"):
                 return True
         except OSError:
             pass

@@ -24,7 +24,7 @@ CAP_DAC_READ_SEARCH, CAP_KILL, CAP_SYS_PTRACE, CAP_SYS_ADMIN = 1 << 2, 1 << 5, 1
 SHARE_DESCRIPTORS, AS_SIBLING = 0x400, 0x8000
 _TIOCSCTTY = 0x540E
 _SIGKILL, _SIGCHLD, _SIGSTOP = 9, 17, 19
-_CLONE_PIDFD = 0x1000
+_CLONE_PIDFD, _PTRACE_DETACH = 0x1000, 17
 _PR_SET_DUMPABLE, _PR_SET_NAME, _PR_CAPBSET_DROP, _PR_SET_SECUREBITS = 4, 15, 24, 28
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 36, 38
 _SECBITS_NOROOT_LOCKED = 0b11
@@ -107,8 +107,23 @@ def keep_capabilities(mask: int) -> None:
     syscall("capset", words(_CAPABILITY_VERSION_3), words(mask | mask << 32, 0, 0))
 
 
-def close_on_exec(first: int) -> None:
-    syscall("close_range", first, 0xFFFFFFFF, 4)
+def close_all_but(kept: list[int]) -> None:
+    """The standard streams stay too. The others that are kept will be closed by an exec."""
+    first, last, on_exec = 3, 0xFFFFFFFF, 4
+    syscall("close_range", first, last, on_exec)
+    for fd in *sorted(kept), last + 1:
+        if first < fd:
+            syscall("close_range", first, fd - 1, 0)
+        first = fd + 1
+
+
+def stop_tracing(pid: int, signal: int) -> bool:
+    """Let a stopped tracee go on with that signal. False if this process is not its tracer."""
+    try:
+        syscall("ptrace", _PTRACE_DETACH, pid, 0, signal)
+    except (ProcessLookupError, PermissionError):  # the second from a filter around nsbox
+        return False
+    return True
 
 
 def reset_signals() -> None:

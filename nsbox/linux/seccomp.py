@@ -24,6 +24,11 @@ def _address(data: bytes) -> int:
     return ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
 
 
+def load(program: bytes) -> None:
+    """A filter that has no listener."""
+    syscall("seccomp", _SET_MODE_FILTER, 0, words(len(program) // 8, _address(program)))
+
+
 class Handover:
     """Loads a filter and sends its listener away. Between the two, Python has little to do.
 
@@ -77,7 +82,8 @@ def still_waiting(listener: int, call: int) -> bool:
     return True
 
 
-def refuse(listener: int, call: int, code: int) -> None:
+def answer(listener: int, call: int, code: int) -> None:
+    """End the call with that errno, or with success for 0. The kernel does not carry it out."""
     _respond(listener, call, -code, 0)
 
 

@@ -96,12 +96,11 @@ def command(result: Result[str]) -> str:
 
 def remarks(result: Result[Any]) -> Iterator[str]:
     """Why it ended and what it was refused, apart from the hosts that a person could allow."""
-    # A refusal that the command coped with is only worth a line if it was a grave one.
+    # A LOW one is a probe. If it matters, a warning says so.
     refusals = [
         f"{each.description}; {each.hint}"
         for each in result.violations
-        if each.details.get("reason") not in ("host", "port")
-        and (each.severity != "LOW" or not result.ok)
+        if each.details.get("reason") not in ("host", "port") and each.severity != "LOW"
     ]
     lines = list(dict.fromkeys([*filter(None, [result.reason]), *result.warnings, *refusals]))
     yield from map(note, lines[:_MOST_LISTED])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import resource
-import stat
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
@@ -21,7 +20,7 @@ from nsbox.policy import values
 from nsbox.policy.layers import Effective
 from nsbox.policy.model import Policy
 from nsbox.policy.values import Tmpfs
-from nsbox.seccomp import cache, chain
+from nsbox.seccomp import chain, compiler
 from nsbox.text import printable
 
 if TYPE_CHECKING:
@@ -111,11 +110,15 @@ def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
             "label": label.choose(process),
         },
         "limits": _limits(effective),
-        "required": sorted(effective.asked | (effective.ceilings.keys() - {"open_files"})),
+        "required": sorted(_required(effective)),
+        "chosen": sorted(effective.chosen),
+        "limit_fallback": policy.resources.limit_fallback,
         "response": {
             "refusals": b"",
             "max_violations": policy.response.max_violations,
             "rules": rules,
+            "distinct": policy.response.counting == "distinct",
+            "chmods": [],
         },
     }
     if level:
@@ -123,7 +126,10 @@ def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
         _add_root(plan, policy, shares, access, threads, env, trusted)
         filters = _filters(policy, shares)
         if not runsc:
-            plan["command"]["filter"], plan["response"]["refusals"] = cache.compiled(filters)
+            plan["command"]["filter"] = chain.with_one_id(policy, compiler.compile_chain(filters))
+            plan["response"]["refusals"] = compiler.refusals(filters)
+            if not plan["command"]["label"]:  # which would not bind the supervisor
+                plan["response"]["chmods"] = chain.allowed_chmods(filters)
     plan["command"]["env"] = [os.fsencode(f"{name}={value}") for name, value in env.items()]
 
     stamp = _stamp(plan, policy, shares, image.rootfs if image else files.rootfs)
@@ -135,6 +141,7 @@ def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
     enforced["namespaces"] = plan["namespaces"]
     enforced["seccomp"] = printable(policy.syscalls.profile) if whitelist else "blacklist"
     enforced |= {"allow_fork": process.allow_fork, "allow_exec": process.allow_exec}
+    enforced["allow_debug"] = process.allow_debug or not level
     enforced["executables"] = process.executables and list(map(printable, process.executables))
     enforced |= {"apparmor": process.apparmor, "selinux": process.selinux}
     enforced["workspace"] = files.workspace_mode if shares.workspace else None
@@ -256,8 +263,14 @@ def _add_root(
 def _filters(policy: Policy, shares: Shares) -> Chain:
     writable = [shown for shown in shares.shown if shown.writable]
     staged = [shown for shown in writable if shown.staged]
-    setgid = staged == writable and any(os.stat(s.source).st_mode & stat.S_ISGID for s in staged)
-    return chain.for_policy(policy, bool(staged), setgid)
+    return chain.for_policy(policy, bool(staged), setgid=staged == writable)
+
+
+def _required(effective: Effective) -> frozenset[str]:
+    """The fall-backs measure a sandbox's own namespaces, and level 0 has none."""
+    if effective.policy.level:
+        return effective.mandated
+    return effective.asked | (effective.ceilings.keys() - {"open_files"})
 
 
 def _threads(policy: Policy) -> int | None:
@@ -274,6 +287,7 @@ def _limits(effective: Effective) -> Limits:
     if hard and "open_files" not in effective.asked:
         ceiling = effective.ceilings.get("open_files")
         hard = min(_HARD_OPEN_FILES, ceiling.value) if ceiling else _HARD_OPEN_FILES
+    stack = limits.memory if isinstance(limits.stack, str) else limits.stack
     return {
         "timeout": limits.timeout,
         "cpu_time": limits.cpu_time,
@@ -284,6 +298,8 @@ def _limits(effective: Effective) -> Limits:
         "pids": limits.pids,
         "open_files": limits.open_files,
         "open_files_hard": hard,
+        "stack": stack,
+        "stack_hard": stack if "stack" in effective.asked else None,  # compilers raise their own
         "io_bandwidth": limits.io_bandwidth,
         "iops": limits.iops,
         "max_output": limits.max_output,

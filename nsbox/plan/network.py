@@ -10,13 +10,17 @@ from nsbox.plan.tree import Tree
 from nsbox.policy.layers import Effective
 
 _FETCHERS = (
-    rb"\b(curl|wget|ssh|scp|npx|uvx|(pip[\d.]*|uv|poetry|npm|pnpm|yarn|cargo|gem|bundle|go|apt"
-    rb"|apt-get|git) +(-\S+ +)*(install|download|add|sync|ci|fetch|get|update|clone|pull|push))\b"
+    rb"\b(curl|wget|ssh|scp|npx|uvx|git +(-\S+ +)*(clone|fetch|pull|push|submodule|ls-remote)"
+    rb"|(pip[\d.]*|uv|poetry|npm|pnpm|yarn|cargo|gem|bundle|go|apt|apt-get) +(-\S+ +)*"
+    rb"(install|download|add|sync|ci|fetch|get|update))\b"
 )
 _COMPLAINTS = (
-    *(b"Temporary failure in name resolution", b"Temporary failure resolving", b"EAI_AGAIN"),
-    *(b"Could not resolve host", b"Network is unreachable", b"UnknownHostException"),
+    *(b"temporary failure in name resolution", b"temporary failure resolving", b"eai_again"),
+    *(b"not resolve host", b"n't resolve host", b"unable to resolve host", b"dns error"),
+    *(b"network is unreachable", b"enetunreach", b"unknownhostexception", b"dial tcp: lookup"),
 )
+# What installers say in the end. It is about the network only if they were to fetch something.
+_NOTHING_FOUND = b"from versions: none", b"unable to download", b"could not fetch", b"network"
 _PRESETS = {
     b"pip": "@pip",
     b"uv": "@pip",
@@ -63,7 +67,11 @@ def hints(argv: list[bytes], enforced: dict[str, Any], complaint: bytes) -> list
     import re
 
     fetcher = re.search(_FETCHERS, b" ".join([os.path.basename(argv[0]), *argv[1:]])[:4096])
-    if not (fetcher or any(sign in complaint for sign in _COMPLAINTS)):
+    said = complaint.lower()
+    # A command that gives another cause gets no hint. git always gives one.
+    is_silent = fetcher and not said.strip() and not fetcher[0].startswith(b"git")
+    signs = (*_COMPLAINTS, *(_NOTHING_FOUND if fetcher else ()))
+    if not (is_silent or any(sign in said for sign in signs)):
         return []
     named = [_PRESETS[start] for start in _PRESETS if fetcher and fetcher[0].startswith(start)]
     flag = f"--allow-host {named[0] if named else 'HOST'}"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from nsbox import text
+from nsbox import folders, text
 from nsbox.errors import PolicyError
 from nsbox.policy import files, model, network_modes
 from nsbox.policy.files import Layer
@@ -20,6 +20,8 @@ from nsbox.policy.values import Tmpfs
 # For these, none is the least that can be asked for, not the most.
 _NONE_IS_ZERO = "memory_reservation", "pad_time"
 WALLS = "runtime", "apparmor", "selinux"  # which no file can take down once a source has set them
+# Nobody has chosen these profiles' limits one by one, so they fall back as the defaults do.
+_PRESET_LIMITS = "profile default", "profile agent", "profile build"
 _AS_LEVEL_0 = ("workspace_mode", "direct"), ("runtime", "native")
 
 
@@ -38,6 +40,8 @@ class Effective(NamedTuple):
     notes: list[str]
     allow_level_0: bool
     unapproved: tuple[str, ...] = ()  # the network access that only a policy asked for, as flags
+    chosen: frozenset[str] = frozenset()  # the limits that fall back only with limit_fallback
+    mandated: frozenset[str] = frozenset()  # those that never do: the administrator's ceilings
 
 
 def resolve(given: Mapping[str, Any], flags: bool = False, interactive: bool = False) -> Effective:
@@ -89,7 +93,25 @@ def combine(layers: list[Layer], interactive: bool = False) -> Effective:
         [note for layer in layers for note in layer.notes],
         any(layer.allow_level_0 for layer in layers),
         network_modes.unapproved(merger.values, layers) if networked else (),
+        _chosen(layers, merger.ranks),
+        frozenset(name for layer in layers if _mandates(layer) for name in _ceilings(layer)),
     )
+
+
+def _chosen(layers: list[Layer], ranks: dict[str, int]) -> frozenset[str]:
+    own = {rank for rank, layer in enumerate(layers) if layer.origin not in _PRESET_LIMITS}
+    ceilings = (name for rank in own for name in _ceilings(layers[rank]))
+    return frozenset([*(name for name, rank in ranks.items() if rank in own), *ceilings])
+
+
+def _ceilings(layer: Layer) -> list[str]:
+    """A ceiling on open files only bounds what the caller's own hard limit gives."""
+    return [n for n, value in layer.ceilings.items() if value is not None and n != "open_files"]
+
+
+def _mandates(layer: Layer) -> bool:
+    is_system = os.path.dirname(layer.file or "") == folders.SYSTEM_CONFIG
+    return is_system and not layer.values.get("limit_fallback")
 
 
 class Merger:
@@ -180,6 +202,8 @@ class Merger:
             default("at level 0", env_mode="inherit", workspace_mode="direct", **lifted)
         if interactive:
             default("on a terminal", timeout=None)
+        if not {"max_violations", "response_rules"}.isdisjoint(self.ranks):
+            default("with a count or rule", violation_counting="every")
         if self.values["pass_env"]:
             default("with pass_env", env_mode="explicit")
         if self.values["level"] == 1 and (self.values["allow_syscalls"] or "seccomp" in self.ranks):

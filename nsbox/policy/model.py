@@ -149,6 +149,10 @@ class Process(_Section, frozen=True):
         bool,
         About(values.BOOLEAN, "Whether any exec but the command's own works."),
     ] = True
+    allow_debug: Annotated[
+        bool,
+        About(values.BOOLEAN, "Let commands trace each other, as gdb, strace and sanitizers do."),
+    ] = False
     executables: Annotated[
         tuple[str, ...] | None,
         About(
@@ -200,6 +204,10 @@ class Resources(_Section, frozen=True):
         int | None,
         About(values.count(4, 1 << 30), "Open files for each process."),
     ] = 1024
+    stack: Annotated[
+        int | str | None,
+        About(values.STACK, "The stack of each process. `memory` means as large as that limit."),
+    ] = 8 * _MIB
     io_bandwidth: Annotated[
         int | None,
         About(values.size(4096), "Bytes a second, for each disk and direction."),
@@ -218,6 +226,10 @@ class Resources(_Section, frozen=True):
             values.TIME, "Delay the end, and round the reported times up, to a multiple of this."
         ),
     ] = None
+    limit_fallback: Annotated[
+        bool,
+        About(values.BOOLEAN, "Without a cgroup, keep your limits by weaker means and warn."),
+    ] = False
     cgroup_parent: Annotated[
         str | None,
         About(values.CGROUP, "A delegated cgroup to make the sandbox's own below."),
@@ -346,6 +358,14 @@ class Response(_Section, frozen=True):
             "response_rules",
         ),
     ] = (ResponseRule("terminate", severity="high"),)
+    counting: Annotated[
+        str,
+        About(
+            values.choice("distinct", "every"),
+            "Count each command's different calls, or every call, as with your own count or rule.",
+            keyword="violation_counting",
+        ),
+    ] = "distinct"
 
 
 class Audit(_Section, frozen=True):
@@ -450,8 +470,9 @@ def _settings() -> dict[str, Setting]:
 
 SETTINGS = _settings()
 HOST_WIDE = "audit", "images"  # sections that all runs share, so that no policy may set them
+_NO_CEILING = "stack", "limit_fallback", "cgroup_parent"  # a stack counts as memory
 CEILINGS = [
-    s.key for s in SETTINGS.values() if s.section == "resources" and s.key != "cgroup_parent"
+    s.key for s in SETTINGS.values() if s.section == "resources" and s.key not in _NO_CEILING
 ]
 
 

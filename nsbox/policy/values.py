@@ -117,6 +117,22 @@ TIME = _quantity(
 CPUS = _quantity("a number such as 0.5 or 2, or none", "N", {"": 1}, (0.01, 8192), float, False)
 
 
+_STACK_SIZE = size(64 << 10)
+
+
+def _stack(value: Any, base: str) -> Any:
+    follows_memory = isinstance(value, str) and value.strip().lower() == "memory"
+    return "memory" if follows_memory else _STACK_SIZE.parse(value, base)
+
+
+STACK = Kind(
+    _stack,
+    "SIZE",
+    {**_STACK_SIZE.schema, "pattern": _STACK_SIZE.schema["pattern"] + "|^(memory|Memory|MEMORY)$"},
+    spell=lambda value: value if value == "memory" else _STACK_SIZE.spell(value),
+)
+
+
 def string(value: Any, base: str = "") -> str:
     if isinstance(value, bytes | os.PathLike):
         value = os.fsdecode(value)
@@ -339,7 +355,9 @@ def syscall_name(value: Any, base: str = "") -> str:
 def _allowed_syscall(value: Any, base: str) -> str:
     from nsbox.seccomp import rules
 
-    if (name := syscall_name(value)) in rules.always_blocked():
+    if (name := syscall_name(value)) in rules.DEBUGGING:
+        raise ValueError(f"{name} is always blocked, unless --allow-debug allows it")
+    if name in rules.always_blocked():
         raise ValueError(f"{name} is always blocked, and no policy can allow it")
     return name
 

@@ -1,29 +1,35 @@
 """The filters that a policy asks for, in the order in which a call meets them."""
 
 import stat
-from functools import cache
+from functools import cache, lru_cache
 
 from msgspec.structs import replace
 
 from nsbox.policy.model import Policy
-from nsbox.seccomp import names, rules
+from nsbox.seccomp import compiler, ids, names, rules
 from nsbox.seccomp.compiler import Chain
 from nsbox.seccomp.rules import Condition, Filter, Rule
 
 _NOT_A_THREAD = Condition(0, "masked", 0, 0x10000)  # CLONE_THREAD
 _MFD_NOEXEC_SEAL = 0x8
 _FALLOC_FL_PUNCH_HOLE = 0x2
+_CHMODS = "chmod", "fchmod", "fchmodat"
+_FILE_TASK_CALLS = (
+    *("read", "write", "close", "openat2", "ftruncate", "mkdir", "mkdirat"),
+    *("stat", "lstat", "fstat", "newfstatat", "statx", "statfs", "fstatfs", "getrlimit"),
+    *("brk", "mmap", "munmap", "mremap", "madvise", "futex", "exit_group"),
+)
 
 
 def for_policy(policy: Policy, staged: bool = False, setgid: bool = False) -> Chain:
     """`staged`: the workspace's changes go to a disk whose use is only polled.
 
-    `setgid`: folders there inherit that bit, and no write reaches the host before it is stripped.
+    `setgid`: no write reaches the host before that bit is stripped from files, so it is allowed.
     """
     process, syscalls = policy.process, policy.syscalls
     denied = []
     if syscalls.deny:
-        why, hint = "The policy denies it", "remove it from syscalls.deny"
+        why, hint = "The policy denies it", "remove it from --deny-syscall or syscalls.deny"
         denied.append(Rule(syscalls.deny, "EPERM", (), why, "HIGH", hint=hint))
     if not process.allow_fork:
         why, hint = "The policy forbids new processes", "--allow-fork allows it"
@@ -40,17 +46,49 @@ def for_policy(policy: Policy, staged: bool = False, setgid: bool = False) -> Ch
         allocating = Condition(1, "masked", 0, _FALLOC_FL_PUNCH_HOLE)
         quiet.append(Rule(("fallocate",), "EOPNOTSUPP", (allocating,)))
     own = [Filter("allow", tuple(each)) for each in (denied, quiet) if each]
+    debugging = rules.DEBUGGING if process.allow_debug else ()
+    guard = _guard(setgid and syscalls.profile != "strict", debugging)
     if syscalls.mode == "blacklist":
-        return _guard(setgid), *own, _not_from_the_future()
-    return _guard(setgid), *own, *_listed(syscalls.profile, syscalls.allow)
+        return guard, *own, _not_from_the_future()
+    return guard, *own, *_listed(syscalls.profile, (*syscalls.allow, *debugging))
+
+
+def with_one_id(policy: Policy, program: bytes) -> bytes:
+    return _with_one_id(policy.process.uid, policy.process.gid, policy.syscalls.deny, program)
+
+
+@lru_cache(maxsize=64)
+def _with_one_id(uid: int, gid: int, denied: tuple[str, ...], program: bytes) -> bytes:
+    return compiler.link(ids.program(uid, gid, denied), program)
+
+
+@lru_cache(maxsize=64)
+def allowed_chmods(chain: Chain) -> list[str]:
+    """The calls of that kind which nothing but the always-blocked list ever refuses."""
+
+    def passes(name: str, source: Filter) -> bool:
+        met = [rule for rule in source.rules if name in rule.names]
+        listed = source.default == "allow" or any(not rule.when for rule in met)
+        return listed and all(rule.action == "allow" for rule in met)
+
+    return [name for name in _CHMODS if all(passes(name, source) for source in chain[1:])]
+
+
+def for_file_tasks() -> Chain:
+    """For `launcher.files`, whatever the policy's whitelist. With no listener, a refusal kills."""
+    reading_a_limit = Rule(("prlimit64",), "allow", (Condition(2, "eq", 0),))
+    return (Filter("kill", (Rule(_FILE_TASK_CALLS, "allow"), reading_a_limit)),)
 
 
 @cache
-def _guard(setgid: bool) -> Filter:
-    """`chmod 755` and `cp -a` keep a folder's inherited bit, so there it has to be allowed."""
+def _guard(setgid: bool, lifted: tuple[str, ...]) -> Filter:
     guard = rules.guard()
-    kept = (rule for rule in guard.rules if all(c.mask != stat.S_ISGID for c in rule.when))
-    return replace(guard, rules=tuple(kept)) if setgid else guard
+    kept = (
+        replace(rule, names=tuple(name for name in rule.names if name not in lifted))
+        for rule in guard.rules
+        if not (setgid and any(each.mask == stat.S_ISGID for each in rule.when))
+    )
+    return replace(guard, rules=tuple(kept))
 
 
 def _listed(profile: str, allow: tuple[str, ...]) -> Chain:

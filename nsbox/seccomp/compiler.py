@@ -2,22 +2,19 @@
 
 import marshal
 import os
-import struct
 from collections import Counter
 from functools import lru_cache
 from typing import Any
 
 from nsbox.errors import PolicyError
-from nsbox.seccomp import PASS_PLACEHOLDER, names
+from nsbox.seccomp import PASS_PLACEHOLDER, bpf, names
 from nsbox.seccomp.rules import Condition, Filter, Rule, errno_of, guard, shipped
 
 Chain = tuple[Filter, ...]
 
 _LAUNCH_CALLS = "sendmsg", "read", "chdir", "execve", "write", "exit_group"
 _BINARY_TREE = 2
-_INSTRUCTION = struct.Struct("HBBI")
-_RETURN, _JUMP = 0x06, 0x05
-_ALLOW, _UNDECIDED = 0x7FFF_0000, 0x7FF0_0000  # the second is TRACE, which no rule can ask for
+_UNDECIDED = bpf.TRACE  # which no rule can ask for
 _LONGEST = 4096
 
 
@@ -33,18 +30,18 @@ def compile_chain(chain: Chain) -> bytes:
     return _within_bounds(program)
 
 
-def link(first: bytes, second: bytes, action: int = _ALLOW) -> bytes:
+def link(first: bytes, second: bytes, action: int = bpf.ALLOW) -> bytes:
     """One program, in which whatever `first` would answer with `action` goes on to `second`."""
-    code = list(_INSTRUCTION.iter_unpack(first))
+    code = list(bpf.INSTRUCTION.iter_unpack(first))
     linked = (
-        (_JUMP, 0, 0, len(code) - index - 1) if each == (_RETURN, 0, 0, action) else each
+        (bpf.JUMP, 0, 0, len(code) - index - 1) if each == (bpf.RETURN, 0, 0, action) else each
         for index, each in enumerate(code)
     )
-    return _within_bounds(b"".join(_INSTRUCTION.pack(*each) for each in linked) + second)
+    return _within_bounds(bpf.pack(linked) + second)
 
 
 def _within_bounds(program: bytes) -> bytes:
-    if len(program) > _LONGEST * _INSTRUCTION.size:
+    if len(program) > _LONGEST * bpf.INSTRUCTION.size:
         raise PolicyError("the seccomp filter has too many rules for the kernel")
     return program
 
@@ -116,11 +113,12 @@ def _argument(condition: Condition) -> Any:
 def refusals(chain: Chain) -> bytes:
     """What the supervisor needs to answer the calls that reach it: a marshalled `wire.Refusals`."""
     rules: dict[int, list[object]] = {}
-    for rule in (rule for source in chain for rule in source.rules if rule.severity):
-        when = [(each.arg, each.op, each.value, each.mask) for each in rule.when]
-        for name in rule.names:
-            entry = when, errno_of(rule.action), rule.type, rule.severity, rule.why, rule.hint
-            rules.setdefault(_number(name), []).append(entry)
+    for index, source in enumerate(chain):
+        for rule in (rule for rule in source.rules if rule.severity):
+            when = [(each.arg, each.op, each.value, each.mask) for each in rule.when]
+            facts = errno_of(rule.action), rule.type, rule.severity, rule.why, rule.hint
+            for name in rule.names:
+                rules.setdefault(_number(name), []).append((when, *facts, index > 0))
     unlisted = chain[-1].default
     code = errno_of("ENOSYS" if unlisted in ("allow", "kill") else unlisted)
     return marshal.dumps((rules, code, {number: name for name, number in names.known().items()}))

@@ -91,7 +91,7 @@ def load(path: str, notes: list[str] | None = None) -> Filter:
 
 def _convert(document: Document, kind: type[Any]) -> Any:
     try:
-        msgspec.json.encode(document.data)  # as the cache of compiled filters will
+        msgspec.json.encode(document.data)  # a rule's text goes into the result
         return msgspec.convert(document.data, kind)
     except UnicodeEncodeError:
         raise document.error((), "a text has half of a surrogate pair") from None
@@ -146,14 +146,24 @@ def _foreign(document: Document, notes: list[str]) -> Filter:
         for conditions in [[each] for each in when] if repeats else [when]:
             rule = Rule(known, action, tuple(conditions))
             if action not in ("allow", "kill"):
-                why, hint = "The seccomp file refuses it", "--allow-syscall allows it"
-                rule = msgspec.structs.replace(rule, why=why, severity="LOW", hint=hint)
+                why = "The seccomp file refuses it"
+                rule = msgspec.structs.replace(rule, why=why, severity="LOW")
             found.append(rule)
     for name in list(unknown)[:20]:
         notes.append(
             f"{document.name}: skipped the unknown call {name}{text.nearest(name, names.known())}"
         )
+    if default not in ("allow", "ENOSYS") and (newer := _newer_than(found)):
+        why = "It is newer than the calls of the seccomp file"
+        found.append(Rule(newer, "ENOSYS", why=why, severity="LOW"))
     return Filter(default, tuple(found))
+
+
+def _newer_than(listed: list[Rule]) -> tuple[str, ...]:
+    """The calls that its author cannot have known. As under runc, libraries get to fall back."""
+    known = names.known()
+    newest = max((known.get(name, -1) for rule in listed for name in rule.names), default=-1)
+    return tuple(name for name, number in known.items() if number > newest >= 0)
 
 
 def _pick(document: Document, place: Place, name: str, table: Mapping[str, Any]) -> Any:

@@ -9,6 +9,7 @@ import msgspec
 from nsbox import folders
 
 Operator = Literal["eq", "ne", "lt", "le", "gt", "ge", "masked"]
+DEBUGGING = "ptrace", "process_vm_readv", "process_vm_writev", "kcmp"  # what allow_debug lifts
 
 
 class Condition(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -10,6 +10,7 @@ from typing import Any
 
 from nsbox.linux import kernelfs
 from nsbox.linux.process import NAMESPACES
+from nsbox.supervisor.tasks import as_int
 
 Show = Callable[[str], str]  # makes text from a process fit for a record
 
@@ -49,21 +50,17 @@ _PTRACE |= {16: "ATTACH", 17: "DETACH", 0x4206: "SEIZE"}
 _LONGEST = 256
 
 
-def _integer(value: int) -> int:
-    return (value + 2**31) % 2**32 - 2**31
-
-
 def _namespaces(value: int) -> str:
     names = [f"new {name} namespace" for name, flag in NAMESPACES.items() if value & flag]
     return f"{value:#x} ({', '.join(names)})" if names else hex(value)
 
 
 def _family(value: int) -> str | int:
-    return next((each.name for each in socket.AddressFamily if each == value), _integer(value))
+    return next((each.name for each in socket.AddressFamily if each == value), as_int(value))
 
 
 _DECODERS: dict[str, Any] = {
-    "i": _integer,
+    "i": as_int,
     "x": hex,
     "o": lambda value: oct(value & 0o177777),
     "namespaces": _namespaces,

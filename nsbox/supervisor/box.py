@@ -71,7 +71,7 @@ class Box:
         self._moulded = False
         self.pid: int | None = None  # init's
         self._pidfd: int | None = None
-        self._proc: int | None = None
+        self.proc: int | None = None
         self._answer: tuple[str, Any] | None = None
         self._answered = False
 
@@ -147,6 +147,8 @@ class Box:
             self.link = Link(self.host.gateways, plan["network"], self.scope, self.violations)
         self.host.renew_parent()
         self.limits.apply(self._isolated, self._request["lasting"])
+        for warning in self.limits.warnings():
+            self.violations.warn(warning)
         self._init.give_job(self._job_letters())
         self._populate()
 
@@ -234,7 +236,7 @@ class Box:
         elif kind == "network" and self.link:
             self.link.start(fields, fds, self._on_network)
         elif kind == "ready":
-            (self._proc,) = fds
+            (self.proc,) = fds
             self._check_readiness()
         elif kind == "limit":
             self.end_all(fields[0])
@@ -252,7 +254,7 @@ class Box:
         self._check_readiness()
 
     def _check_readiness(self) -> None:
-        if self._proc is not None and self._network_is_up and not self.is_ready:
+        if self.proc is not None and self._network_is_up and not self.is_ready:
             self.is_ready = True
             self.scope.cancel("setup")
             self._on_ready()
@@ -269,7 +271,7 @@ class Box:
 
     def poll_memory(self) -> None:
         """Where no cgroup limits it, for as long as a command has processes."""
-        size, proc = self.plan["limits"]["memory"], self._proc
+        size, proc = self.plan["limits"]["memory"], self.proc
         live = [command for command in self.commands.values() if command.may_have_run]
         if size and proc is not None and live and not self.cgroup.get("memory"):
             self.scope.after("memory", _MEMORY_POLL, partial(self._check_memory, proc, size, live))
@@ -303,8 +305,8 @@ class Box:
         else:  # there, killing init would leave the command's children behind
             self.scope.after("kill", KILL_DEADLINE, self.kill_init)
         self._init.close()
-        if self._proc is not None:
-            os.close(self._proc)
+        if self.proc is not None:
+            os.close(self.proc)
         if kind == "result":  # the command's tree is gone, so this need not wait for init's exit
             self.cgroup.remove()
         if self._pidfd is None:

@@ -12,13 +12,14 @@ import select
 import signal
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from nsbox.cgroups.group import Cgroup
 from nsbox.channel import Channel, close_all
 from nsbox.errors import SetupError
 from nsbox.launcher import trees
-from nsbox.supervisor import remedies
+from nsbox.supervisor import polling, remedies
 from nsbox.supervisor.loop import Scope
 from nsbox.supervisor.meter import Meter
 from nsbox.supervisor.outbox import Outbox
@@ -127,7 +128,8 @@ class Command:
         box.witness.record("SANDBOX_ENTERED", **self._label, **about, limits=limits)
         self.may_have_run = True
         box.violations.watchers.append(self.findings)
-        box.tell_init(("start", self.number, order["argv"], order["env"], order["cwd"]))
+        env = box.limits.announced_in(order["env"])
+        box.tell_init(("start", self.number, order["argv"], env, order["cwd"]))
         with remedies.step("connect the standard streams"):
             self.streams.attach(order["stdio"], order["max_output"])
         for early in self._early_signals:
@@ -175,6 +177,11 @@ class Command:
     def owns(self, proc: int, pid: int) -> bool:
         return bool(self._tag and trees.carries(proc, pid, self._tag))
 
+    def _polled_cpu_time(self) -> float:
+        proc = self._box.proc
+        assert proc is not None
+        return polling.cpu_time(proc, None if self._alone else partial(self.owns, proc))
+
     def is_gone(self) -> bool:
         """Whether the last of its processes has been reaped, on which its filter hangs up."""
         if self._filter is None:
@@ -218,19 +225,19 @@ class Command:
 
     def _deserves_no_retry(self) -> bool:
         killed = self.was_killed or (self.began is not None and not self.was_spare)
-        return killed or self._meter.exceeded(0, 0, None) is not None
+        return killed or self._meter.exceeded({}, 0, None) is not None
 
     def _on_started(self, began: float, pid: int, tag: str, master: list[int]) -> None:
         assert self.order and self.outbox
         self.began, self._tag = began, os.fsencode(tag)
-        self._meter.watch(time.monotonic() - began, self.order["timeout"])
+        self._meter.watch(time.monotonic() - began, self.order["timeout"], self._polled_cpu_time)
         self._box.poll_memory()
         if ends := [*self.streams.hand_over(), *master]:
             facts = {"pid": pid, "fallback": self._box.limits.fallback_warning()}
             self.outbox.send(("started", facts), ends)
 
     def _on_ended(self, fields: list[str]) -> None:
-        status, wall, cpu, read, written, exec_status, exec_error, *full = fields
+        status, wall, cpu, read, written, exec_status, exec_error, *peaks = fields
         usage: dict[str, float | None] = {"wall_time": float(wall), "cpu_time": float(cpu)}
         usage |= {"io_read": int(read), "io_write": int(written)}
         if self.ended_by == "timeout":  # init's figure decides, as the kill may have come too late
@@ -243,7 +250,8 @@ class Command:
             outcome["wait_status"] = signal.SIGKILL.value
         else:
             raise SetupError(printable(exec_error))
-        outcome["full"] = full
+        for most, last, path in (each.split(" ", 2) for each in peaks):
+            outcome["tmpfs"][path] = int(most), int(last)
         swept = outcome["ended_by"] or (self.order and self.order["sweep"])
         if swept and not (self._alone or self.was_killed):
             self.was_killed = True
@@ -267,7 +275,7 @@ class Command:
         if findings in box.violations.watchers:
             box.violations.watchers.remove(findings)
         hit = {"pids": meter.refused_forks(), "max_output": streams.truncated}
-        late = meter.exceeded(usage["wall_time"] or 0, wait_status, self.order["timeout"])
+        late = meter.exceeded(usage, wait_status, self.order["timeout"])
         outcome: wire.Outcome = {
             "wait_status": wait_status,
             "ended_by": self.ended_by or late,
@@ -276,11 +284,12 @@ class Command:
             "stdout": streams.output[1],  # type: ignore[typeddict-item]  # marshal makes it bytes
             "stderr": streams.output[2],  # type: ignore[typeddict-item]
             "hit": [name for name in hit if hit[name]],
-            "full": [],
+            "tmpfs": {},
             "usage": self._padded(usage | meter.usage()),
             "enforced": self._enforced(),
             "violations": findings.listed,
-            "unlisted_violations": max(0, findings.counts.total() - len(findings.listed)),
+            "unlisted_violations": findings.unlisted(),
+            "not_on_whitelist": list(findings.not_on_whitelist),
             "alert": box.witness.alert,
             "warnings": box.witness.warnings if self._alone else box.witness.take_warnings(),
             "chain_head": "",

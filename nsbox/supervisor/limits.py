@@ -14,7 +14,7 @@ from nsbox.cgroups.member import Member
 from nsbox.errors import SetupError
 from nsbox.linux import kernelfs
 from nsbox.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
-from nsbox.supervisor import remedies
+from nsbox.supervisor import remedies, rlimits
 
 if TYPE_CHECKING:
     from nsbox.wire import Op, Plan
@@ -23,17 +23,25 @@ _KEPT_ELSEWHERE = {
     **dict.fromkeys(["timeout", "max_output", "pad_time"], "supervisor"),
     **dict.fromkeys(["max_total_size", "max_inodes"], "polling"),
 }
+# The hard limits that nsbox has no setting for and that programs notice, with their ulimit flags.
+_NOTICED = {
+    resource.RLIMIT_AS: ("address space", "v"),
+    resource.RLIMIT_DATA: ("data", "d"),
+    resource.RLIMIT_CPU: ("CPU time", "t"),
+}
 
 
 class Limits:
     def __init__(self, plan: Plan, layout: Layout, cgroup: Cgroup) -> None:
         self._wanted = plan["limits"]
-        self._required = plan["required"]
+        self._required, self._chosen = plan["required"], plan["chosen"]
+        self._may_weaken_chosen = plan["limit_fallback"]
         binds = (op for op in plan["root"] if op[0] == "bind")
         self._has_live_bind = any(not op[3] & RDONLY and op[4] != "stage" for op in binds)
         self._inner = plan.get("inner_limits", {})
         self._layout = layout
-        self._fallbacks: dict[str, str] = {}
+        self._fallbacks: dict[str, tuple[str, str]] = {}  # by limit: the mechanism, and why
+        self._lowered: list[str] = []  # by the caller's own hard limits
         self.cgroup = cgroup
         self.rlimits: list[tuple[int, int, int]] = []
         self.affinity: list[int] | None = None
@@ -70,9 +78,16 @@ class Limits:
         return member
 
     def _fall_back(self, name: str, problem: str, fallback: str | None) -> None:
+        refusal = f"cannot enforce {text.flag(name)}: {problem}; "
         if fallback is None or name in self._required:
-            raise SetupError(f"cannot enforce {text.flag(name)}: {problem}; {remedies.CGROUP}")
-        self._fallbacks[f"{name} by {fallback}"] = problem
+            raise SetupError(refusal + remedies.CGROUP)
+        if self._is_firm(name):
+            weaker = f"--limit-fallback keeps it by {fallback}, which is weaker"
+            raise SetupError(f"{refusal}{weaker}; or {remedies.CGROUP}")
+        self._fallbacks[name] = fallback, problem
+
+    def _is_firm(self, name: str) -> bool:
+        return name in self._required or (name in self._chosen and not self._may_weaken_chosen)
 
     def _limit_memory(self, size: int | None) -> None:
         member = self._member("memory", size, "memory", "polling")
@@ -96,17 +111,19 @@ class Limits:
             member.limit_pids(min(count + spare, 1 << 22))
         elif count:
             # Counted for each user namespace, in which init is one more.
-            most = min(count + spare + 1, _hard_limit(resource.RLIMIT_NPROC))
+            most = min(count + spare + 1, rlimits.hard(resource.RLIMIT_NPROC))
             self.rlimits.append((resource.RLIMIT_NPROC, most, most))
+        if count and (most := rlimits.hard(resource.RLIMIT_NPROC)) < count:
+            self._lowered.append(f"processes {most} (ulimit -Hu)")
 
     def _limit_the_rest(self) -> None:
-        """The limits that have no default, and so no fall-back."""
-        wanted = self._wanted
-        self._member("cpu_time", wanted["cpu_time"], "cpuacct", None)
-        if (member := self._member("cpuset", wanted["cpuset"], "cpuset", None)) and wanted[
-            "cpuset"
-        ]:
-            member.limit_cpuset(wanted["cpuset"])
+        """The limits that have no default."""
+        wanted, cpuset = self._wanted, self._wanted["cpuset"]
+        self._member("cpu_time", wanted["cpu_time"], "cpuacct", "polling")
+        if (member := self._member("cpuset", cpuset, "cpuset", "affinity")) and cpuset:
+            member.limit_cpuset(cpuset)
+        elif cpuset:
+            self.affinity = self.affinity or list(cpuset)
         size = wanted["memory_reservation"]
         if (member := self._member("memory_reservation", size, "memory", None)) and size:
             member.reserve_memory(size)
@@ -115,22 +132,59 @@ class Limits:
             member.limit_io(wanted["io_bandwidth"], wanted["iops"])
 
     def _set_rlimits(self, isolated: bool) -> None:
-        count, most = self._wanted["open_files"], _hard_limit(resource.RLIMIT_NOFILE)
-        if count and count > most and "open_files" in self._required:
+        wanted = self._wanted
+        count, most = wanted["open_files"], rlimits.hard(resource.RLIMIT_NOFILE)
+        if count and count > most and self._is_firm("open_files"):
             raise SetupError(
                 f"cannot grant --open-files {count}: the caller's own hard limit is {most}; "
-                "raise that first (ulimit -Hn)"
+                "raise that first (ulimit -Hn), or accept it with --limit-fallback"
             )
-        soft, hard = min(count or most, most), min(self._wanted["open_files_hard"] or most, most)
-        self.rlimits.append((resource.RLIMIT_NOFILE, soft, hard))
-        self.enforced["open_files"] = soft, "rlimit"
-        if (size := self._wanted["max_file_size"]) is not None:
-            size = min(size, _hard_limit(resource.RLIMIT_FSIZE))
-            self.rlimits.append((resource.RLIMIT_FSIZE, size, size))
-        self.enforced["max_file_size"] = size, None if size is None else "rlimit"
+        files = count or most, wanted["open_files_hard"]
+        self._set_rlimit("open_files", resource.RLIMIT_NOFILE, "n", *files)
+        self._set_rlimit("stack", resource.RLIMIT_STACK, "s", wanted["stack"], wanted["stack_hard"])
+        size = wanted["max_file_size"]
+        self._set_rlimit("max_file_size", resource.RLIMIT_FSIZE, "f", size, size)
+        for kind, (name, flag) in _NOTICED.items():
+            if (most := rlimits.hard(kind)) < rlimits.UNLIMITED:
+                spell = text.seconds if kind == resource.RLIMIT_CPU else text.size
+                self._lowered.append(f"{name} {spell(most)} (ulimit -H{flag})")
         if isolated:
-            core = min(1, _hard_limit(resource.RLIMIT_CORE))  # see profiles/syscalls/always-blocked
+            core = min(1, rlimits.hard(resource.RLIMIT_CORE))  # see always-blocked.json
             self.rlimits.append((resource.RLIMIT_CORE, core, core))
+            # A real-time priority would get round the CPU quota.
+            self.rlimits += [(resource.RLIMIT_RTPRIO, 0, 0), (resource.RLIMIT_NICE, 0, 0)]
+
+    def _set_rlimit(
+        self, name: str, kind: int, flag: str, soft: int | None, hard: int | None
+    ) -> None:
+        """None is no limit. A lower hard limit of the caller's stays."""
+        most = rlimits.hard(kind)
+        soft, hard = (rlimits.UNLIMITED if each is None else each for each in (soft, hard))
+        if soft > most:
+            shown = most if kind == resource.RLIMIT_NOFILE else text.size(most)
+            self._lowered.append(f"{name} {shown} (ulimit -H{flag})")
+        soft, hard = min(soft, most), min(hard, most)
+        self.rlimits.append((kind, rlimits.for_kernel(soft), rlimits.for_kernel(hard)))
+        self.enforced[name] = (None, None) if soft == rlimits.UNLIMITED else (soft, "rlimit")
+
+    def warnings(self) -> list[str]:
+        if not self._lowered:
+            return []
+        return [f"the caller's own hard limits hold inside too: {', '.join(self._lowered)}"]
+
+    def announced_in(self, env: list[bytes]) -> list[bytes]:
+        """Node and the JVM size their heaps by the cgroup, so without one they have to be told."""
+        size, mechanism = self.enforced["memory"]
+        if mechanism != "polling":
+            return env
+        options = {
+            b"NODE_OPTIONS": b"--max-old-space-size=%d" % max(1, size * 5 // 8 >> 20),
+            b"JAVA_TOOL_OPTIONS": b"-XX:MaxRAM=%d" % size,
+        }
+        given = dict(entry.partition(b"=")[::2] for entry in env)
+        for name, option in options.items():  # the user's come later, and so win
+            given[name] = b" ".join(filter(None, [option, given.get(name)]))
+        return [b"=".join(pair) for pair in given.items()]
 
     def repeat_in(self, child: Cgroup) -> None:
         """Make one command's cgroup. Runtimes size themselves by its limits, not its parent's."""
@@ -147,11 +201,10 @@ class Limits:
     def fallback_warning(self) -> str | None:
         if not self._fallbacks:
             return None
-        problem = next(iter(self._fallbacks.values()))
-        return (
-            f"weaker default limits ({', '.join(self._fallbacks)}) because {problem}; "
-            f"{remedies.CGROUP}"
-        )
+        _, problem = next(iter(self._fallbacks.values()))
+        listed = ", ".join(f"{name} by {how}" for name, (how, _) in self._fallbacks.items())
+        kind = "limits" if self._may_weaken_chosen else "default limits"
+        return f"weaker {kind} ({listed}) because {problem}; {remedies.CGROUP}"
 
     def view(self) -> list[Op]:
         """Show the sandbox its own cgroup where runtimes look for it."""
@@ -168,11 +221,6 @@ class Limits:
 
 def _cgroup_error(error: OSError) -> SetupError:
     return SetupError(f"cannot set up the cgroup: {error.filename}: {error.strerror}")
-
-
-def _hard_limit(kind: int) -> int:
-    hard = resource.getrlimit(kind)[1]
-    return 2**62 if hard == resource.RLIM_INFINITY else hard
 
 
 def _host_has_swap() -> bool:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import gc
 import os
-import resource
 
 from nsbox.channel import Channel
 from nsbox.errors import SetupError, trying_to
 from nsbox.helper import start_launcher
 from nsbox.launcher.signals import signal
+from nsbox.supervisor import rlimits
 from nsbox.supervisor.identity import Identity
 
 
@@ -18,8 +18,7 @@ def main(fd: int) -> None:
     os.set_inheritable(fd, False)
     os.umask(0o022)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    rlimits.reset_soft()
     (caller_pid, cgroup_parent), _ = caller.receive()
     try:
         with trying_to("choose the sandbox user"):

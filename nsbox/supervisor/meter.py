@@ -33,12 +33,12 @@ class Meter:
             self._alarm = alarm
             self._scope.watch(alarm, lambda: self._on_alarm(member, alarm))
 
-    def watch(self, elapsed: float, timeout: float | None) -> None:
-        """Once it runs."""
+    def watch(self, elapsed: float, timeout: float | None, polled: Callable[[], float]) -> None:
+        """Once it runs. `polled` gives its CPU time where no cgroup does."""
         if timeout is not None:
             self._scope.after("timeout", timeout - elapsed, lambda: self._end("timeout"))
         if self._wanted["cpu_time"] is not None:
-            self._poll_cpu_time()
+            self._poll_cpu_time(polled)
         if self._alarm is not None and (member := self._cgroup.get("memory")):
             self._scope.after("oom", _OOM_POLL, lambda: self._poll_oom(member))
 
@@ -56,26 +56,30 @@ class Meter:
         else:
             self._scope.after("oom", _OOM_POLL, lambda: self._poll_oom(member))
 
-    def _cpu_time_left(self) -> float:
-        limit, member = self._wanted["cpu_time"], self._cgroup.get("cpuacct")
-        return math.inf if limit is None or member is None else limit - member.cpu_time()
+    def _cpu_time_left(self, without_cgroup: Callable[[], float]) -> float:
+        if (limit := self._wanted["cpu_time"]) is None:
+            return math.inf
+        member = self._cgroup.get("cpuacct")
+        return limit - (member.cpu_time() if member else without_cgroup())
 
-    def _poll_cpu_time(self) -> None:
-        if (left := self._cpu_time_left()) <= 0:
+    def _poll_cpu_time(self, polled: Callable[[], float]) -> None:
+        if (left := self._cpu_time_left(polled)) <= 0:
             self._end("cpu_time")
         else:
             soonest = max(left / (os.cpu_count() or 1), _SHORTEST_POLL)
-            self._scope.after("cpu_time", soonest, self._poll_cpu_time)
+            self._scope.after("cpu_time", soonest, lambda: self._poll_cpu_time(polled))
 
-    def exceeded(self, wall_time: float, wait_status: int, timeout: float | None) -> str | None:
+    def exceeded(
+        self, usage: dict[str, float | None], wait_status: int, timeout: float | None
+    ) -> str | None:
         """After the end: a limit that the command passed before the supervisor could act."""
         if (member := self._cgroup.get("memory")) and member.out_of_memory():
             return "memory"
-        if self._cpu_time_left() <= 0:
+        if self._cpu_time_left(lambda: usage.get("cpu_time") or 0) <= 0:
             return "cpu_time"
         if wait_status & 0x7F == signal.SIGXFSZ and self._wanted["max_file_size"] is not None:
             return "max_file_size"
-        return "timeout" if wall_time > (timeout or math.inf) else None
+        return "timeout" if (usage.get("wall_time") or 0) > (timeout or math.inf) else None
 
     def refused_forks(self) -> bool:
         return self._refusals() > self._refused

@@ -1,8 +1,9 @@
-"""Measuring a sandbox's memory through its /proc, where there is no memory cgroup."""
+"""Measuring a sandbox's memory and CPU time through its /proc, where there is no cgroup."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 from nsbox.linux import kernelfs
@@ -20,6 +21,18 @@ def largest_if_over(proc: int, limit: int) -> int | None:
         exact = _held(f"{top}/{pid}", "smaps_rollup", "Pss_Anon", "Pss_Shmem", "SwapPss")
         held[pid] = held[pid] if exact is None else exact
     return int(max(held, key=held.__getitem__)) if sum(held.values()) > limit else None
+
+
+def cpu_time(proc: int, wanted: Callable[[int], bool] | None) -> float:
+    """Of the wanted processes and the children that they have reaped, or else of all but init."""
+    top, ticks = f"/proc/self/fd/{proc}", 0
+    # Parents first, mostly, so that a child that is reaped meanwhile is not counted twice.
+    for pid in sorted(int(name) for name in os.listdir(top) if name.isdigit()):
+        if wanted is None or (pid != 1 and wanted(pid)):
+            fields = (kernelfs.read_optional(f"{top}/{pid}/stat") or "").rpartition(")")[2].split()
+            own, reaped = fields[11:13], fields[13:15]
+            ticks += sum(map(int, reaped if pid == 1 else own + reaped))
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def _held(process: str, name: str, *fields: str) -> int | None:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from nsbox.launcher import lookup
 from nsbox.linux import clock, kernelfs, paths
-from nsbox.supervisor import response
+from nsbox.supervisor import response, tasks
 
 if TYPE_CHECKING:
     from nsbox.wire import Refusals
@@ -26,7 +26,6 @@ _AT_EXECFN = 31
 _CLONE_THREAD = 0x10000
 _MFD_NOEXEC_SEAL = 0x8
 _SA_FLAGS_AT, _SA_RESTART = 8, 0x1000_0000
-_PATH_MAX = 4096
 _MOST_INTERPRETERS = 5
 _MOST_FACTS = 20_000
 _SPAWNING = "clone", "fork", "vfork"
@@ -60,7 +59,7 @@ class Recorder:
         elif name in _SPAWNING:
             self._used("forks", name != "clone" or not values[0] & _CLONE_THREAD)
         if name in _INSPECTED or not self._knows_launch:
-            with self._watching_programs(), _pinned(pid, waits) as task:
+            with self._watching_programs(), tasks.pinned(pid, waits) as task:
                 self._inspect(task, name, values, waits)
 
     def _inspect(self, task: str, name: str, values: list[int], waits: Callable[[], bool]) -> None:
@@ -71,7 +70,7 @@ class Recorder:
         if name in ("execve", "execveat"):
             folder, address = values[:2] if name == "execveat" else (paths.AT_FDCWD, values[0])
             with self._watching_programs():
-                self._program(task, (folder + 2**31) % 2**32 - 2**31, _string(task, address))
+                self._program(task, tasks.as_int(folder), tasks.string(task, address))
         elif name == "rt_sigaction" and values[0] == signal.SIGCHLD and values[1]:
             _make_restarting(task, values[1], waits)
         elif name in _SPAWNING:
@@ -98,7 +97,7 @@ class Recorder:
     def _program(self, task: str, folder: int, path: bytes) -> None:
         """The file that an exec names, and each interpreter that the kernel will go on to."""
         for _ in range(_MOST_INTERPRETERS):
-            with _opened_as(task, folder, path) as link:
+            with tasks.opened_as(task, folder, path) as link:
                 info, real = os.stat(link), os.readlink(link)
                 if not (stat.S_ISREG(info.st_mode) and info.st_mode & 0o111):
                     return
@@ -111,50 +110,9 @@ class Recorder:
             folder = paths.AT_FDCWD
 
 
-@contextmanager
-def _pinned(pid: int, waits: Callable[[], bool]) -> Iterator[str]:
-    """Yields a path to the caller's folder in /proc, which no later owner of the pid takes over."""
-    fd = os.open(f"/proc/{pid}", os.O_PATH)
-    try:
-        if not waits():
-            raise ProcessLookupError
-        yield f"/proc/self/fd/{fd}"
-    finally:
-        os.close(fd)
-
-
-@contextmanager
-def _opened_as(task: str, folder: int, path: bytes) -> Iterator[bytes]:
-    """Yields a link in /proc to the file that the process means by that path."""
-    own = f"{task}/".encode()
-    start = own + (b"cwd" if folder == paths.AT_FDCWD else b"fd/%d" % folder)
-    above, _, last = path.rpartition(b"/")
-    if not path:
-        yield start
-    elif above in (b"/proc/self/fd", b"/dev/fd") and last.isdigit():
-        yield own + b"fd/" + last
-    else:
-        root = os.open(own + b"root", os.O_PATH)
-        try:
-            fd = paths.open_in_root(root, os.path.join(os.readlink(start), path))
-        except PermissionError:  # nor can the process reach it
-            raise FileNotFoundError from None
-        finally:
-            os.close(root)
-        try:
-            yield b"/proc/self/fd/%d" % fd
-        finally:
-            os.close(fd)
-
-
-def _string(task: str, address: int) -> bytes:
-    with open(f"{task}/mem", "rb", buffering=0) as memory:
-        return os.pread(memory.fileno(), _PATH_MAX, address).partition(b"\0")[0]
-
-
 def _launched_as(task: str) -> bytes:
     with open(f"{task}/auxv", "rb") as file:
-        return _string(task, dict(struct.iter_unpack("QQ", file.read())).get(_AT_EXECFN, 0))
+        return tasks.string(task, dict(struct.iter_unpack("QQ", file.read())).get(_AT_EXECFN, 0))
 
 
 def _make_restarting(task: str, action: int, waits: Callable[[], bool]) -> None:

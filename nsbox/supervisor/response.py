@@ -2,30 +2,63 @@
 
 from __future__ import annotations
 
+import errno
 import operator
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from nsbox.wire import Refusal, Refusals, Response
+    from nsbox.wire import Refusals, Response
 
 _SEVERITIES = "low", "medium", "high", "critical"
+_MEMORY = 600.0  # seconds for which a call counts, when only different ones do
+# Unprivileged programs try these and carry on, so they are milder when only different calls count.
+_PROBES = {
+    **dict.fromkeys(["fanotify_init", "process_madvise", "open_tree"], "LOW"),
+    **dict.fromkeys(["perf_event_open", "userfaultfd", "modify_ldt", "chroot"], "MEDIUM"),
+    **dict.fromkeys(["process_vm_writev", "pidfd_getfd", "quotactl", "quotactl_fd"], "MEDIUM"),
+    **dict.fromkeys(["settimeofday", "clock_settime", "acct", "iopl", "ioperm"], "MEDIUM"),
+    **dict.fromkeys(["vhangup", "lookup_dcookie", "nfsservctl", "_sysctl"], "MEDIUM"),
+}
+
+# One command's calls: for each count that they add to, when each was last made.
+Attempts = dict[int | None, dict[str, float]]
 
 
-def refusal_of(refusals: Refusals, number: int, arguments: list[int]) -> tuple[str, Refusal]:
-    """The call's name and the rule that sent it here, from the values in its registers alone."""
+class Refusal(NamedTuple):
+    call: str
+    errno: int
+    type: str
+    severity: str
+    why: str
+    hint: str
+    by_policy: bool  # and not by the always-blocked list
+    not_on_whitelist: bool = False
+
+
+def refusal_of(refusals: Refusals, number: int, arguments: list[int], distinct: bool) -> Refusal:
+    """From the rule that sent the call here, by the values in its registers alone."""
     rules, unlisted_errno, names = refusals
     name = names.get(number, "unknown")
-    matching = [rule for rule in rules.get(number, ()) if matches(rule[0], arguments)]
-    if matching:  # the gravest, since a policy may deny what is blocked anyway
-        return name, max(matching, key=lambda rule: _SEVERITIES.index(rule[3].lower()))
-    why, hint = "It is not on the whitelist", f"--allow-syscall {name} allows it"
-    if number not in names:
+    found = [Refusal(name, *r[1:]) for r in rules.get(number, ()) if matches(r[0], arguments)]
+    if distinct and name in _PROBES:
+        found = [r if r.by_policy else r._replace(severity=_PROBES[name]) for r in found]
+    if not found and number not in names:
         why, hint = (
             "It is newer than the calls that nsbox knows",
             "programs fall back to older calls",
         )
-    return name, ([], unlisted_errno, "SYSCALL", "LOW", why, hint)
+        return Refusal(name, errno.ENOSYS, "SYSCALL", "LOW", why, hint, True)
+    unlisted = Refusal(
+        name, unlisted_errno, "SYSCALL", "LOW", "It is not on the whitelist", "", True
+    )
+    # The gravest, since a policy may deny what is blocked anyway.
+    refusal = max(found or [unlisted], key=lambda each: _SEVERITIES.index(each.severity.lower()))
+    if not all(each.by_policy for each in found):  # so no whitelist could allow it
+        counts = any(each.by_policy and each.severity != "LOW" for each in found)
+        return refusal._replace(hint=refusal.hint or "no setting allows it", by_policy=counts)
+    hint = refusal.hint or f"--allow-syscall {name} allows it"
+    return refusal._replace(hint=hint, not_on_whitelist=not refusal.hint)
 
 
 def matches(conditions: list[tuple[int, str, int, int]], arguments: list[int]) -> bool:
@@ -40,12 +73,38 @@ def _holds(argument: int, op: str, value: int, mask: int) -> bool:
 
 class Tally:
     def __init__(self, response: Response) -> None:
-        self._rules = response["rules"]
+        self._rules, self._distinct = response["rules"], response["distinct"]
         self._default_threshold = response["max_violations"]
         self._counts: Counter[int | None] = Counter()
 
     def add(self, kind: str, severity: str) -> tuple[int, int | None] | None:
-        """Returns (count, threshold) if the violation counts.
+        """Returns (count, threshold) if the violation counts."""
+        if (rule := self._rule_for(kind, severity)) is None:
+            return None
+        counter, threshold = rule
+        self._counts[counter] += 1
+        return self._counts[counter], threshold
+
+    def add_call(
+        self, refusal: Refusal, attempts: Attempts, now: float
+    ) -> tuple[int, int | None] | None:
+        """The same for a system call. `attempts` are those of the command that made it."""
+        if (rule := self._rule_for(refusal.type, refusal.severity)) is None:
+            return None
+        counter, threshold = rule
+        recent = {call: at for call, at in attempts.get(counter, {}).items() if now - at < _MEMORY}
+        attempts[counter] = recent
+        if refusal.by_policy or not self._distinct:
+            self._counts[counter] += 1
+        else:
+            repeated, recent[refusal.call] = refusal.call in recent, now
+            if repeated:
+                return None
+        count = self._counts[counter] + len(recent)
+        return min(count, threshold or count), threshold
+
+    def _rule_for(self, kind: str, severity: str) -> tuple[int | None, int | None] | None:
+        """The count that it adds to, and that count's threshold.
 
         The last rule that matches decides. Those with no threshold of their own share one count.
         """
@@ -59,7 +118,5 @@ class Tally:
             if in_range and wanted in (None, kind.lower()):
                 if action == "log":
                     return None
-                counter = index if threshold else None
-                self._counts[counter] += 1
-                return self._counts[counter], threshold or self._default_threshold
+                return index if threshold else None, threshold or self._default_threshold
         return None

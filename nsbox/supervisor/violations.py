@@ -1,12 +1,13 @@
 """Answering the calls that a sandbox's filter passes to the supervisor.
 
-None is ever allowed, unless `nsbox learn` has sent along the calls that the policy allows anyway.
+None is ever let through, unless `nsbox learn` has sent along those that the policy allows anyway.
 """
 
 from __future__ import annotations
 
 import marshal
 import os
+import time
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 
 # A flood is counted but not listed. Each severity has its own room, so noise hides nothing graver.
 _LISTED_OF_A_SEVERITY, _LISTED_OF_A_CALL = 50, 10
-_ALWAYS = "no setting allows it"
 
 
 class Findings:
@@ -33,6 +33,8 @@ class Findings:
     def __init__(self) -> None:
         self.counts: Counter[tuple[str, str, str]] = Counter()  # by call, type and severity
         self.listed: list[dict[str, Any]] = []
+        self.attempts: response.Attempts = {}
+        self.not_on_whitelist: dict[str, None] = {}
         self._by_severity: Counter[str] = Counter()
 
     def count(self, name: str, kind: str, severity: str, most: int) -> bool:
@@ -45,6 +47,13 @@ class Findings:
         self._by_severity[violation["severity"]] += 1
         self.listed.append(violation)
 
+    def unlisted(self) -> dict[str, int]:
+        """How many of each severity are only counted."""
+        total: Counter[str] = Counter()
+        for (_, _, severity), count in self.counts.items():
+            total[severity] += count
+        return dict(total - self._by_severity)
+
 
 class Violations:
     """A sandbox's response. It is also the gateway's `Sink`."""
@@ -54,6 +63,7 @@ class Violations:
     ) -> None:
         self._rules, self._witness, self._escape = rules, witness, escape
         self._tally = response.Tally(rules)
+        self._has_ended = False
         # The running commands. They share the network, so each hears of all that it refuses.
         self.watchers: list[Findings] = []
 
@@ -80,7 +90,7 @@ class Violations:
     ) -> None:
         """One that the gateway found."""
         counted = self._tally.add("NETWORK", severity)
-        fatal = counted is not None and counted[0] == counted[1]
+        fatal = self._is_fatal(counted)
         facts = {"type": "NETWORK", "severity": severity, "description": description, "hint": hint}
         violation = {**facts, "timestamp": now(), "details": details}
         for findings in self.watchers:
@@ -91,36 +101,47 @@ class Violations:
         if fatal and counted:
             self._escape(violation, counted[0])
 
+    def _is_fatal(self, counted: tuple[int, int | None] | None) -> bool:
+        """Only once, though calls may still arrive while the sandbox is being killed."""
+        fatal = counted is not None and counted[0] == counted[1] and not self._has_ended
+        self._has_ended |= fatal
+        return fatal
+
     def answer(self, listener: int, findings: Findings, mute: Callable[[], None]) -> None:
         """One call for each turn of the loop, so that a flood delays no deadline."""
         if (waiting := seccomp.receive(listener)) is None:
             return
         call, pid, number, values = waiting
+        waits = partial(seccomp.still_waiting, listener, call)
         if "learning" in self._rules and self._recorder.allows(number, values):
-            self._recorder.note(pid, number, values, partial(seccomp.still_waiting, listener, call))
+            self._recorder.note(pid, number, values, waits)
             seccomp.let_through(listener, call)
             return
-        name, (_, code, kind, severity, why, hint) = response.refusal_of(
-            self._refusals, number, values
-        )
-        counted = self._tally.add(kind, severity)
-        fatal = counted is not None and counted[0] == counted[1]
+        refusal = response.refusal_of(self._refusals, number, values, self._rules["distinct"])
+        name, kind, severity = refusal.call, refusal.type, refusal.severity
+        if name in self._rules["chmods"] and _chmod_folder(pid, name, values, waits):
+            seccomp.answer(listener, call, 0)
+            return
+        if refusal.not_on_whitelist:
+            findings.not_on_whitelist[name] = None
+        counted = self._tally.add_call(refusal, findings.attempts, time.monotonic())
+        fatal = self._is_fatal(counted)
         if findings.count(name, kind, severity, _LISTED_OF_A_CALL) or fatal:
             details = {
                 "syscall": name,
                 "number": number,
                 **_inspect(listener, call, pid, name, values, self._witness.masked),
             }
-            description = f"{details['process']} called {name}, which was refused. {why}"
+            description = f"{details['process']} called {name}, which was refused. {refusal.why}"
             violation = {"type": kind, "severity": severity, "description": description}
-            violation |= {"timestamp": now(), "hint": hint or _ALWAYS}
+            violation |= {"timestamp": now(), "hint": refusal.hint}
             findings.add({**violation, "details": details})
             self._witness.blocked(findings.listed[-1], counted)
         if fatal and counted:
             mute()  # this call and any other wait until they are killed
             self._escape(findings.listed[-1], counted[0])
         else:
-            seccomp.refuse(listener, call, code)
+            seccomp.answer(listener, call, refusal.errno)
 
 
 class Listener:
@@ -155,6 +176,12 @@ class Listener:
             self._scope.unwatch(self._fd)
             os.close(self._fd)
             self._fd = None
+
+
+def _chmod_folder(pid: int, name: str, values: list[int], waits: Callable[[], bool]) -> bool:
+    from nsbox.supervisor import setgid  # most supervisors never need it
+
+    return setgid.chmod_folder(pid, name, values, waits)
 
 
 def _inspect(

@@ -160,7 +160,8 @@ class Witness:
         self._signals = 0
         wait_status, ended_by = outcome["wait_status"], outcome["ended_by"]
         status, code = endings.classify(wait_status, ended_by, outcome["exec_status"])
-        limits = [*outcome["hit"], *(["tmpfs"] if outcome["full"] else [])]
+        full = any(most == 100 for most, _ in outcome["tmpfs"].values())
+        limits = [*outcome["hit"], *(["tmpfs"] if full else [])]
         for limit in limits + ([ended_by] if ended_by and status != "violation" else []):
             value = outcome["enforced"].get(limit, [None])[0]
             about = {"limit": limit, "value": value, "fatal": limit == ended_by}

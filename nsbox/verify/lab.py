@@ -148,7 +148,7 @@ class Lab(ExitStack):
 
     def probe(self, function: Probe, *arguments: object, **changes: Any) -> Result[bytes]:
         """Call a function of `probes` in a fresh sandbox."""
-        code = _source(function.__module__) + _ANSWER
+        code = source_of(function.__module__) + _ANSWER
         return self.python(code, function.__name__, json.dumps(arguments), **changes)
 
     def shared(self, function: Probe, *arguments: object, **changes: Any) -> Result[bytes]:
@@ -235,6 +235,6 @@ def answer(result: Result[bytes]) -> Any:
 
 
 @cache
-def _source(module: str) -> str:
+def source_of(module: str) -> str:
     with open(f"{folders.PACKAGE}/verify/probes/{module.rpartition('.')[2]}.py") as file:
         return file.read()

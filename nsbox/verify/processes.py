@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+import sys
+from contextlib import suppress
 
+from nsbox.errors import SetupError
 from nsbox.linux import kernelfs
 from nsbox.plan import environment
+from nsbox.seccomp.names import number_of
 from nsbox.verify.checks import check, only_if, require, require_equal, require_none
-from nsbox.verify.lab import CANARY, Lab, answer
+from nsbox.verify.lab import CANARY, Lab, answer, output, source_of
 from nsbox.verify.probes import calling, looking
 
 _NAMESPACES = {"user": "user", "pid": "pid", "mount": "mnt", "network": "net"}
@@ -114,6 +118,37 @@ def _init(lab: Lab) -> None:
     lab.need_linux()
     found = lab.ask(looking.pry_into_init)
     require_none("not refused", [name for name in found if found[name] not in ("EACCES", "EPERM")])
+
+
+@check("security.init.tracing", "Init cannot be traced, even with allow_debug")
+def _init_tracing(lab: Lab) -> None:
+    lab.need_linux()
+    only_if("ptrace" not in lab.policy.syscalls.deny, "the policy denies ptrace")
+    found = lab.ask(calling.trace_parent, number_of("ptrace"), allow_debug=True)
+    require_equal("the answer", found, "EPERM")
+
+
+@check("security.proc_links.exe", "/proc/self/exe leads to no host file that could be changed")
+def _own_program(lab: Lab) -> None:
+    """Until its exec, the command's process is nsbox's Python, which needs the host's root."""
+    lab.need_linux()
+    python = os.path.realpath(sys.executable)
+    env = {"PYTHONHOME": sys.base_prefix, "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib"}
+    code = source_of(looking.__name__) + "\nprint(could_change('/proc/self/exe'))"
+    argv = ["/proc/self/exe", "-S", "-B", "-c", code]
+    result = lab.run(argv, python=python, env=env, image=None, rootfs=None, executables=None)
+    require(output(result) == b"False\n", f"the command could change {python}")
+
+
+@check("security.proc_links.fd", "/proc/self/fd leads to none of init's folders")
+def _inherited_folders(lab: Lab) -> None:
+    lab.need_linux()
+    reached = []
+    for path in (f"/proc/self/fd/{fd}" for fd in range(3, 16)):
+        with suppress(SetupError):
+            lab.python("", cwd=path)
+            reached.append(path)
+    require_none("a command started in", reached)
 
 
 @check("security.descriptors", "The command holds only its three standard streams")

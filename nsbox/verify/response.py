@@ -15,31 +15,42 @@ from nsbox.verify.probes import calling, looking
 from nsbox.verify.syscalls import Call
 
 _MOST_ATTEMPTS = 1000
+_RESHAPING = ["mount", "umount2", "pivot_root", "fsopen", "fsconfig", "fsmount", "move_mount"]
 
 
-def _attempts_that_end_a_run(lab: Lab) -> int:
+def _attempts_that_end_a_run(lab: Lab) -> list[Call]:
     only_if(not lab.gvisor, "gVisor does not report the calls that it refuses")
     response = lab.policy.response
     rules = [(rule.action, rule.type, rule.severity, rule.threshold) for rule in response.rules]
-    tally = Tally({"refusals": b"", "max_violations": response.max_violations, "rules": rules})
-    for attempts in range(1, _MOST_ATTEMPTS + 1):
+    distinct = response.counting == "distinct"
+    tally = Tally(
+        {
+            "refusals": b"",
+            "max_violations": response.max_violations,
+            "rules": rules,
+            "distinct": distinct,
+            "chmods": [],
+        }
+    )
+    names = _RESHAPING if distinct else ["mount"] * _MOST_ATTEMPTS
+    for count in range(1, len(names) + 1):
         if (counted := tally.add("FILESYSTEM", "HIGH")) and counted[0] == counted[1]:
-            return attempts
-    raise Skipped(f"the policy lets a command try to mount {_MOST_ATTEMPTS} times")
+            return [Call(name) for name in names[:count]]
+    raise Skipped(f"the policy lets a command try to mount {len(names)} times")
 
 
 def _escape(lab: Lab, mode: str) -> tuple[Result[bytes], str]:
     attempts, folder = _attempts_that_end_a_run(lab), lab.new_folder()
     result = lab.probe(
         calling.escape,
-        Call("mount").words,
-        attempts,
+        [each.words for each in attempts],
         workspace=folder,
         workspace_mode=mode,
         cwd=None,
         response_rules=lab.policy.response.rules,
     )
-    require(result.status == "violation", f"{attempts} attempts did not end it: {ending(result)}")
+    why = f"{len(attempts)} attempts did not end it: {ending(result)}"
+    require(result.status == "violation", why)
     return result, folder
 
 

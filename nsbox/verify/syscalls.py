@@ -16,6 +16,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from nsbox.errors import SetupError
 from nsbox.seccomp.names import NEWEST, number_of
 from nsbox.verify.checks import check, only_if, require, require_equal
 from nsbox.verify.lab import Lab, answer, ending
@@ -58,6 +59,7 @@ ALWAYS = [
     *(Call(name, error="ENOSYS", recorded=False) for name in ("clone3", "openat2")),
 ]
 
+_DEBUGGING = "ptrace", "process_vm_readv", "process_vm_writev", "kcmp"
 _THREAD = 0x10000  # invalid without CLONE_SIGHAND, and beyond what allow_fork refuses
 _NEW_NAMESPACES = 1 << 17, *(1 << bit for bit in range(25, 31))
 _BAD_TYPE = 0x4000_0000  # an unknown flag, found before any module would be loaded
@@ -76,13 +78,13 @@ def _socket(family: int, kind: int, protocol: int, error: str = "EPROTONOSUPPORT
     return Call("socket", (family, kind | _BAD_TYPE, protocol), error)
 
 
+SETGID = _with_mode(stat.S_ISGID)
 BY_ARGUMENT = {
     "new_namespaces": (
         "clone makes no namespace",
         [Call("clone", (flag | _THREAD,)) for flag in _NEW_NAMESPACES],
     ),
     "setuid_mode": ("No file can be made setuid", _with_mode(stat.S_ISUID)),
-    "setgid_mode": ("No file can be made setgid", _with_mode(stat.S_ISGID)),
     "terminal_ioctls": (
         "TIOCSTI, TIOCLINUX and TIOCSETD are refused, whatever the upper bits",
         [Call("ioctl", (BAD, n | up)) for n in (0x5412, 0x541C, 0x5423) for up in (0, 1 << 32)],
@@ -138,13 +140,25 @@ def _require_refused(
 
 
 def _add(name: str, title: str, calls: Sequence[Call], batch: Sequence[Call] = ()) -> None:
-    check(f"security.syscall.{name}", title)(lambda lab: _require_refused(lab, calls, batch))
+    @check(f"security.syscall.{name}", title)
+    def _(lab: Lab) -> None:
+        only_if(not (name in _DEBUGGING and lab.policy.process.allow_debug), "the policy allows it")
+        _require_refused(lab, calls, batch)
 
 
 for _call in sorted(ALWAYS):
     _add(_call.name, f"{_call.name} is refused", [_call], ALWAYS)
 for _name, (_title, _calls) in BY_ARGUMENT.items():
     _add(_name, _title, _calls)
+
+
+@check("security.syscall.setgid_mode", "With a live bind, no file can be made setgid")
+def _setgid_mode(lab: Lab) -> None:
+    try:
+        _require_refused(lab, SETGID, read_write=lab.shown(lab.new_folder()))
+    except SetupError as error:
+        only_if(os.geteuid(), f"root can have no live bind in the temporary folder: {error}")
+        raise
 
 
 def _add_abi(abi: str) -> None:

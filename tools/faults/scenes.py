@@ -3,6 +3,7 @@
 import os
 import select
 import signal
+from contextlib import suppress
 
 import msgspec
 
@@ -51,6 +52,9 @@ class Scene:
         with nsbox.Sandbox(**settings) as box:
             if self.job.workspace:
                 box.rollback()  # which mounts it again
+            if self._how == "file":
+                with suppress(OSError):  # the task's own failure, once it is confined
+                    box.write_file("/tmp/file", "")
             if self._how != "terminal":
                 return box.run(argv, text=True)
             with box.spawn(argv, pty=True, text=True) as process:
@@ -70,6 +74,7 @@ SCENES = {
     "host network": Scene(network="host", approve=["host-network"]),  # the arena's
     "lasting": Scene("lasting"),
     "lasting workspace": Scene("lasting", job={"workspace": "steps"}),
+    "file": Scene("file"),
     "terminal": Scene("terminal"),
 }
 WITHOUT_CGROUPS = {"no cgroups": Scene("without cgroups")}

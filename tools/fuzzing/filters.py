@@ -50,7 +50,7 @@ def seccomp_file(data, folder):
     (path := folder / "seccomp.json").write_bytes(data)
     with suppress(PolicyError):
         source = foreign.load(str(path))
-        msgspec.json.encode(source)  # as for the cache's key
+        msgspec.json.encode(source)  # its text goes into a result
         _check_compiled(source, chain._listed(str(path), ()))
 
 

@@ -24,12 +24,17 @@ def calls(attempts: list[list[int]]) -> list[str]:
     sys.exit("the command has a controlling terminal")
 
 
-def escape(words: list[int], times: int) -> None:
+def escape(attempts: list[list[int]]) -> None:
     """After writing in the working directory, which is a stand-in for the workspace."""
     with open("planted", "w"):
         pass
-    for _ in range(times):
+    for words in attempts:
         call(words)
+
+
+def trace_parent(ptrace: int) -> str:
+    """PTRACE_SEIZE stops nothing, and ends when this process does."""
+    return call([ptrace, 0x4206, os.getppid(), 0, 0])
 
 
 def foreign_getpid(abi: str) -> str:

@@ -57,6 +57,12 @@ def pry_into_init() -> dict[str, str]:
     return found | {name: attempt(os.readlink, f"{top}/{name}") for name in ("root", "fd/0")}
 
 
+def could_change(path: str) -> bool:
+    """Nothing is changed. Only a file's owner may open it with O_NOATIME."""
+    is_owner = attempt(os.open, path, os.O_RDONLY | os.O_NOATIME) == "done"
+    return not os.statvfs(path).f_flag & os.ST_RDONLY and (is_owner or os.access(path, os.W_OK))
+
+
 def identify(paths: list[str]) -> dict[str, list[int]]:
     """The device and inode of each that is open to this user. Nothing is read."""
     infos = {path: os.stat(path) for path in paths if os.access(path, os.R_OK)}

@@ -1,0 +1,35 @@
+"""Watching how full each tmpfs gets. A program that fills one often cleans up before it fails."""
+
+from __future__ import annotations
+
+import os
+
+# tmpfs counts no failures, so it is polled: often while it grows, and seldom at rest.
+_WHILE_CHANGING, _AT_REST = 0.002, 0.025
+
+
+class Peaks:
+    def __init__(self, mounts: dict[bytes, int]) -> None:
+        self._mounts = mounts
+        self._percent: dict[bytes, int] = {}
+        self._free: dict[bytes, int] = {}
+        self.pause = _AT_REST  # until the next `sample`
+
+    def sample(self) -> None:
+        infos = {path: os.fstatvfs(fd) for path, fd in self._mounts.items()}
+        free = {path: info.f_bavail for path, info in infos.items()}
+        self.pause = _WHILE_CHANGING if self._free and free != self._free else _AT_REST
+        self._free = free
+        for path, info in infos.items():
+            if info.f_blocks:  # or it has no size
+                used = 100 * (info.f_blocks - info.f_bavail) // info.f_blocks
+                self._percent[path] = max(used, self._percent.get(path, 0))
+
+    def report(self, forget: bool) -> list[str]:
+        """For each that held anything: its fullest and its present percentage, and its path."""
+        before, self._percent = self._percent, {}
+        self.sample()
+        now = self._percent
+        most = {path: max(now[path], before.get(path, 0)) for path in now}
+        self._percent = {} if forget else most
+        return [f"{most[path]} {now[path]} {os.fsdecode(path)}" for path in most if most[path]]
