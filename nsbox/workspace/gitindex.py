@@ -4,27 +4,94 @@ from __future__ import annotations
 
 import hashlib
 import os
+from typing import NamedTuple
 
 PATH = ".git/index"
-_LARGEST = 1 << 28
-_HEAD = 62  # of an entry: 40 bytes of stat data, a SHA-1 and the flags
-_EXTENDED = 0x40
+LARGEST = 1 << 28
+_STAT = 40  # the bytes with which an entry starts; its id and flags follow
+_EXTENDED, _SKIP_WORKTREE, _LONG_NAME = 0x40, 0x40, 0xFFF
+_PLAIN, _COMPRESSED = (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3"), b"DIRC\0\0\0\4"
+
+Row = tuple[bytes, bytes, bytes, bytes]  # an `Entry` that is quicker to make
+
+
+class Entry(NamedTuple):
+    name: bytes
+    mode: bytes
+    id: bytes
+    flags: bytes
+
+    @property
+    def is_skipped(self) -> bool:
+        """Whether git takes the entry's word for the file, and does not look at it."""
+        return len(self.flags) > 2 and bool(self.flags[2] & _SKIP_WORKTREE)
+
+
+def entries(data: bytes, within: bytes = b"") -> list[Entry] | None:
+    """All, or those at or below one path. None if it is damaged, or split into two files."""
+    if within and data[:8] in _PLAIN and within not in data and b"link\0" not in data:
+        return []  # the usual answer, at a glance
+    if (rows := _rows(data)) is None:
+        return None
+    if within:
+        rows = [row for row in rows if row[0].startswith(within)]
+        rows = [row for row in rows if row[0][len(within) :][:1] in (b"", b"/")]
+    return list(map(Entry._make, rows))
+
+
+def _rows(data: bytes) -> list[Row] | None:
+    if data[:8] not in (*_PLAIN, _COMPRESSED):
+        return None
+    for algorithm, size in ("sha1", 20), ("sha256", 32):
+        # With index.skipHash there is no checksum, and only the entries tell the size of an id.
+        checksum = hashlib.new(algorithm, memoryview(data)[:-size], usedforsecurity=False).digest()
+        if data[-size:] in (checksum, bytes(size)) and (found := _parse(data, size)) is not None:
+            return found
+    return None
+
+
+def _parse(data: bytes, id_size: int) -> list[Row] | None:
+    rows, at, name, room = [], 12, b"", LARGEST
+    is_compressed, last = data[:8] == _COMPRESSED, len(data) - 4
+    for _ in range(int.from_bytes(data[8:12])):
+        if (flags := at + _STAT + id_size) >= last:
+            return None
+        start = flags + (4 if data[flags] & _EXTENDED else 2)
+        if is_compressed:  # each name starts as the one before it
+            dropped, rest = offset_number(data, start)
+            end = data.find(b"\0", rest)
+            name, following = name[: len(name) - dropped] + data[rest:end], end + 1
+            if (room := room - len(name)) < 0:
+                return None
+        else:
+            end = data.find(b"\0", start)
+            name, following = data[start:end], at + ((end - at + 8) & ~7)
+        length = (data[flags] << 8 | data[flags + 1]) & _LONG_NAME
+        if end < 0 or (length != len(name) and length != _LONG_NAME):
+            return None
+        rows.append((name, data[at + 24 : at + 28], data[at + _STAT : flags], data[flags:start]))
+        at = following
+    if data[at : at + 4] == b"IEOT":
+        at += 8 + int.from_bytes(data[at + 4 : at + 8])
+    return None if data[at : at + 4] == b"link" else rows
+
+
+def offset_number(data: bytes, at: int) -> tuple[int, int]:
+    """Git's variable-length number, high bits first, and where it ends."""
+    number = -1
+    for length, byte in enumerate(data[at : at + 10], 1):
+        number = (number + 1) << 7 | byte & 0x7F
+        if byte < 0x80:
+            return number, at + length
+    return 1 << 62, at
+
+
+def digest_of(data: bytes) -> str | None:
+    if (rows := _rows(data)) is None:
+        return None
+    parts = [mode + id + flags + name + b"\0" for name, mode, id, flags in rows]
+    return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
 def digest(fd: int) -> str | None:
-    """None unless it is the usual kind: version 2 or 3, SHA-1, and not split."""
-    data = os.pread(fd, min(os.fstat(fd).st_size, _LARGEST), 0)
-    if data[:8] not in (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3"):
-        return None
-    if hashlib.sha1(data[:-20], usedforsecurity=False).digest() != data[-20:]:
-        return None
-    total, at = hashlib.sha256(), 12
-    for _ in range(int.from_bytes(data[8:12])):
-        if at + _HEAD >= len(data):
-            return None
-        end = data.find(b"\0", at + _HEAD + (2 if data[at + _HEAD - 2] & _EXTENDED else 0))
-        if end < 0:
-            return None
-        total.update(data[at + 24 : at + 28] + data[at + 40 : end + 1])  # mode; id, flags, name
-        at += (end - at + 8) & ~7
-    return None if data[at : at + 4] == b"link" else total.hexdigest()
+    return digest_of(os.pread(fd, min(os.fstat(fd).st_size, LARGEST), 0))
