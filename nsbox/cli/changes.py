@@ -14,7 +14,7 @@ from nsbox.cli import options
 from nsbox.cli.messages import say, show, show_json, show_table
 from nsbox.errors import PolicyError, SetupError
 from nsbox.result import as_text
-from nsbox.workspace import pending
+from nsbox.workspace import gitexport, gitstate, pending
 from nsbox.workspace.main import perform
 from nsbox.workspace.pending import Pending
 from nsbox.workspace.store import ChangeSet
@@ -95,6 +95,8 @@ def show_set(run_id: str, as_json: bool) -> None:
         return
     show(f"# withheld from {changes.workspace}: {_summary(changes)['reason']}")
     show(f"# the new files are in {changes.files}")
+    for line in gitexport.advice(changes):
+        show(f"# {line}")
     for line in lines:
         show(line)
 
@@ -115,8 +117,13 @@ def apply_set(run_id: str, force: bool, as_json: bool) -> int:
         show_json({"id": changes.id, "applied": count - len(left), "withheld": left})
     else:
         show(f"applied {count - len(left)} of {count} changes to {changes.workspace}")
-    for change in left:
+    causes = [change for change in left if change["reason"] != gitstate.WITH_THE_STATE]
+    for change in causes:
         say(f"withheld {change['path']}: {change['reason']}")
+    if following := len(left) - len(causes):
+        say(f"withheld {following} more, as a git repository's state is withheld whole")
+    for line in gitexport.advice(changes):
+        say(line)
     if left and not force:
         say(f"--force overwrites conflicts; {pending.advice(changes)}")
     return endings.NOT_ALL_APPLIED if left else 0

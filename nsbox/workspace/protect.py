@@ -1,4 +1,4 @@
-"""Holding back the changes that would later run on the host."""
+"""Holding back the changes that would later run on the host, or harm a git repository there."""
 
 from __future__ import annotations
 
@@ -11,21 +11,86 @@ from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
-from nsbox.workspace import gitconfig, gitpaths
+from nsbox.workspace import (
+    gitconfig,
+    gitconflicts,
+    gitdirs,
+    gitexport,
+    githidden,
+    gitpaths,
+    gitstart,
+    gitstate,
+    gitunseen,
+)
+from nsbox.workspace.epochs import Epochs
 from nsbox.workspace.folder import Folder, ancestors, join
+from nsbox.workspace.gitjournal import Journal
 from nsbox.workspace.store import ChangeSet, Step
 
-_LARGEST = 1 << 20
 # Besides the standard library: what nsbox imports, or what that and Python try to.
 _IMPORTED = "nsbox", "click", "msgspec", "pyseccomp", "org", "sitecustomize", "usercustomize"
 _RUNS_A_COMMAND = re.compile(rb"(?m)^[^\S\n]*(exec|x)\s")
 _MODULE = re.compile(r"(\w+)((?:/__init__)?\.(?:pyc?|(?:[^/]*\.)?so))?", re.DOTALL)
+_MOST_NOTES = 10
+_FILES = "put", "unlink"
 _MARKERS = "head", "objects", "refs", "commondir"
 # Below a repository, these hold names that people choose, such as a branch called "hooks/fix".
 _FREE_NAMES = "refs", "logs"
 
 
 def hold_back(steps: list[Step], stage: Folder, host: Folder, changes: ChangeSet) -> list[Step]:
+    """Judge a new journal."""
+    journal = Journal(_hold_dangers(steps, stage, host, changes), stage, host)
+    if journal.changed:
+        start = gitstart.load(changes)
+        gitconflicts.drop_refreshes(journal, start.indexes)
+        gitconflicts.forgive_refreshes(journal, start.indexes)
+        changes.notes += list(gitunseen.keep(journal, start.hidden))[:_MOST_NOTES]
+        gitconflicts.hold_clashes(journal, Epochs(changes), start.indexes, fresh=True)
+        githidden.hold_records(journal, start.hidden)
+    return journal.steps
+
+
+def before_applying(
+    steps: list[Step], stage: Folder, host: Folder, changes: ChangeSet, force: bool
+) -> list[Step]:
+    """The journal as it is to be carried out now. The host may have changed since it was made."""
+    journal = Journal(steps, stage, host)
+    if not journal.places:
+        return steps
+    if force:  # what the host has done meanwhile may need those objects
+        for repository in filter(journal.survives, list(journal.changed)):
+            journal.drop(journal.object_removals(repository))
+    else:
+        indexes = gitstart.load(changes).indexes
+        gitconflicts.hold_locked(journal)
+        gitconflicts.forgive_refreshes(journal, indexes)
+        gitconflicts.hold_clashes(journal, Epochs(changes), indexes, fresh=False)
+    _keep_repositories_whole(journal, changes)
+    return gitstate.in_safe_order(journal)
+
+
+def after_failure(
+    failed: Step, steps: list[Step], stage: Folder, host: Folder, changes: ChangeSet
+) -> dict[str, str]:
+    """The further paths to hold, with the reason, once a step has failed unforeseen."""
+    place = Journal([failed], stage, host).places.get(failed.path)
+    if not (place and place.is_state and failed.kind):
+        return {}
+    journal = Journal([failed if step[:2] == failed[:2] else step for step in steps], stage, host)
+    _keep_repositories_whole(journal, changes)
+    following = (step for step in journal.steps if step.hold == gitstate.WITH_THE_STATE)
+    return {step.path: gitstate.WITH_THE_STATE for step in following if step.action in _FILES}
+
+
+def _keep_repositories_whole(journal: Journal, changes: ChangeSet) -> None:
+    if families := gitstate.keep_whole(journal):
+        journal.steps = _keep_sources_of_moves(journal.steps, journal.stage)
+        families = gitstate.keep_whole(journal)
+    gitexport.export(journal, families, changes)
+
+
+def _hold_dangers(steps: list[Step], stage: Folder, host: Folder, changes: ChangeSet) -> list[Step]:
     git = _Git(stage, host)
     patterns = [(pattern.split("/"), "it is protected") for pattern in changes.protected]
     patterns += [
@@ -48,20 +113,6 @@ def hold_back(steps: list[Step], stage: Folder, host: Folder, changes: ChangeSet
         s._replace(hold=", and ".join(filter(None, [reason(s), s.hold])) or None) for s in steps
     ]
     return _keep_sources_of_moves(judged, stage)
-
-
-def before_applying(
-    steps: list[Step], stage: Folder, host: Folder, changes: ChangeSet, force: bool
-) -> list[Step]:
-    """The journal as it is to be carried out now."""
-    return steps
-
-
-def after_failure(
-    failed: Step, steps: list[Step], stage: Folder, host: Folder, changes: ChangeSet
-) -> dict[str, str]:
-    """The further paths to hold, with the reason, once a step has failed unforeseen."""
-    return {}
 
 
 def _matches(parts: list[str], pattern: list[str], or_above: bool) -> bool:
@@ -116,26 +167,10 @@ def _is_link(folder: Folder, path: str) -> bool:
     return info is not None and stat.S_ISLNK(info.st_mode)
 
 
-def _content(folder: Folder, path: str) -> bytes | None:
-    """None unless it is a regular file of a sensible size."""
-    info = folder.stat(path)
-    small = info and stat.S_ISREG(info.st_mode) and info.st_size <= _LARGEST
-    return folder.read(path, _LARGEST) if small else None
-
-
-def _is_repository(folder: str, *sides: Folder) -> bool:
-    """As git would find it: also a bare one, which it obeys as soon as someone enters it."""
-
-    def has(name: str) -> bool:
-        return any(side.stat(join(folder, name)) for side in sides)
-
-    return has("HEAD") and (has("commondir") or (has("objects") and has("refs")))
-
-
 class _Git:
     def __init__(self, stage: Folder, host: Folder) -> None:
         self._stage, self._host = stage, host
-        self._is_repository = cache(lambda folder: _is_repository(folder, stage, host))
+        self._is_repository = cache(lambda folder: gitdirs.is_repository(folder, stage, host))
 
     def danger(self, step: Step) -> str | None:
         path = step.path
@@ -154,7 +189,7 @@ class _Git:
             if step.kind == "added" and len(inside) == 1 and inside[0] in _MARKERS:
                 # Its config may have come in earlier, when the folder was no repository yet.
                 planted = any(self._host.stat(join(bare, name)) for name in ("config", "hooks"))
-                if planted and not _is_repository(bare, self._host):
+                if planted and not gitdirs.is_repository(bare, self._host):
                     return "it would make a git repository of a folder with a config or hooks"
         return self._danger_inside(step, inside) if step.action == "put" else None
 
@@ -177,12 +212,12 @@ class _Git:
             return "it redirects git"
         if name not in ("config", "config.worktree", "git-rebase-todo"):
             return None
-        if (content := _content(self._stage, path)) is None:
+        if (content := gitdirs.content(self._stage, path)) is None:
             return "it is not a plain git file"
         if name == "git-rebase-todo":
             return "it makes git run a command" if _RUNS_A_COMMAND.search(content) else None
         folder = path.rpartition("/")[0]
-        old = _content(self._host, path) or b""
+        old = gitdirs.content(self._host, path) or b""
         key = gitconfig.first_danger(old, content, lambda to: self._resolve(folder, to) is not None)
         return f"the git setting {key[:80]} could run a command" if key else None
 
@@ -200,7 +235,7 @@ class _Git:
 
     def _points_inside(self, path: str, lead: str) -> bool:
         """A worktree's or submodule's pointer is fine if it leads to a place that is checked."""
-        text = os.fsdecode(_content(self._stage, path) or b"").removesuffix("\n")
+        text = os.fsdecode(gitdirs.content(self._stage, path) or b"").removesuffix("\n")
         if not text.startswith(lead) or not text.isprintable():
             return False
         target = self._resolve(path.rpartition("/")[0], text.removeprefix(lead))

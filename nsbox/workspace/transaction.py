@@ -11,14 +11,14 @@ from nsbox import folders, state
 from nsbox.audit.log import now
 from nsbox.errors import PolicyError, SetupError, trying_to
 from nsbox.linux import kernelfs
-from nsbox.linux.paths import open_regular
 from nsbox.plan import guards
+from nsbox.plan.covered import Covered
 from nsbox.plan.paths import within
 from nsbox.plan.shares import WORKSPACE
 from nsbox.policy.model import Filesystem
 from nsbox.result import Change
-from nsbox.workspace import apply, gitindex, pending, store
-from nsbox.workspace.folder import Folder, identity, remove_tree
+from nsbox.workspace import apply, gitexport, gitstart, gitstate, pending, store
+from nsbox.workspace.folder import identity, remove_tree
 from nsbox.workspace.main import perform
 from nsbox.workspace.pending import Pending
 from nsbox.workspace.store import ChangeSet
@@ -45,7 +45,8 @@ class Transaction:
             path[len(workspace) + 1 :] for path in targets if path.startswith(f"{workspace}/")
         ]
         self._protected = list(dict.fromkeys(named + linked))
-        self._index: int | None = None  # git replaces that file, so this keeps it as it was
+        self._covered = Covered(files, workspace)
+        self._git = gitstart.Recorder(workspace)
         self._discard, self._sandbox_user = mode == "discard", sandbox_user
         self._changes: ChangeSet | None = None
         self.overlay = mode != "copy" and _overlay_can_work(workspace, work.top, bool(sandbox_user))
@@ -75,11 +76,11 @@ class Transaction:
         empty = [
             os.path.relpath(path, self._workspace) for path in own if within(path, self._workspace)
         ]
-        with suppress(OSError), Folder(self._workspace) as host:
-            self._index = open_regular(host.fd, gitindex.PATH.encode())
+        self._git.start()
         try:
             state.make_private(folder)
             baseline = perform("prepare", changes, work.locks.fd, empty)
+            self._git.save(changes, self._covered.paths())
             changes.save()
         except OSError as error:
             with suppress(OSError):  # the next run removes a stage that has no record
@@ -115,28 +116,20 @@ class Transaction:
         return self._stage
 
     def drop(self) -> None:
-        self._close_index()
+        self._git.close()
         self.changes.steps = []  # nothing is left to settle, even if not all can be removed
         self.changes.drop()
 
     def note_index(self, changes: ChangeSet) -> None:
-        if self._index is not None:
-            with suppress(OSError), Folder(changes.files) as stage:
-                if stage.stat(gitindex.PATH):
-                    changes.git_index = gitindex.digest(self._index)
+        self._git.save(changes, self._covered.paths())
 
     def abort(self, started: bool) -> None:
         """If the command has run, its changes stay for the next call to find."""
         self.work.locks.unmount(self._workspace)
-        self._close_index()
+        self._git.close()
         if self._changes and (not started or self._discard):
             with suppress(OSError):  # it would hide why the run failed, and the next run does it
                 self._changes.drop()
-
-    def _close_index(self) -> None:
-        if self._index is not None:
-            os.close(self._index)
-            self._index = None
 
     def settle(self, violation: bool, reason: str = "the run ended in a violation") -> Settled:
         changes = self.changes
@@ -155,8 +148,9 @@ class Transaction:
 
     def _settle(self, changes: ChangeSet, violation: str | None) -> Settled:
         work = self.work
-        self.note_index(changes)
-        self._close_index()
+        with suppress(OSError):  # on a full disk, what `begin` has saved has to do
+            self.note_index(changes)
+        self._git.close()
         readable = work.scan(changes)
         work.locks.unmount(self._workspace)
         steps, notes = changes.steps or [], tuple(changes.notes)
@@ -192,13 +186,20 @@ class Transaction:
             )
             return Settled(_report(steps, steps), error, notes)
         left = [step for step in changes.steps or () if step.kind]
-        error_text = None
-        if left:
-            named = "; ".join(f"{step.path or '.'}: {step.hold}" for step in left[:3])
-            more = f"; and {len(left) - 3} more" if len(left) > 3 else ""
-            error_text = f"withheld {named}{more}; {pending.advice(changes)}"
+        error_text = _explain(left, changes) if left else None
         linked = tuple(step.path for step in left if step.hold == apply.THROUGH_A_LINK)
         return Settled(_report(steps, left), error_text, notes, linked)
+
+
+def _explain(left: list[store.Step], changes: ChangeSet) -> str:
+    causes = [step for step in left if step.hold != gitstate.WITH_THE_STATE] or left
+    parts = [f"{step.path or '.'}: {step.hold}" for step in causes[:3]]
+    parts += [f"and {len(causes) - 3} more"] if len(causes) > 3 else []
+    if following := len(left) - len(causes):
+        parts.append(f"and {following} more, as a git repository's state is withheld whole")
+    return "withheld " + "; ".join(
+        [*parts, *gitexport.advice(changes)[:3], pending.advice(changes)]
+    )
 
 
 def _relative(pattern: str, workspace: str) -> str:

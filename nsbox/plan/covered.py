@@ -1,0 +1,39 @@
+"""The paths of a workspace at which a sandbox sees something else, or nothing."""
+
+from __future__ import annotations
+
+import os
+
+from nsbox import folders
+from nsbox.plan.paths import rebase, within
+from nsbox.plan.shares import WORKSPACE
+from nsbox.policy.model import Filesystem
+
+
+class Covered:
+    """By hiding, by nsbox's own folders, and by mounts."""
+
+    def __init__(self, files: Filesystem, workspace: str) -> None:
+        self._workspace = workspace
+        binds = [
+            (os.path.realpath(share.source), share.dest or os.path.abspath(share.source))
+            for share in (*files.read_only, *files.read_write)
+        ]
+        self._names = [*folders.state(), *folders.user_config(), folders.SYSTEM_CONFIG]
+        for path in files.hidden:
+            self._names += os.path.abspath(path), os.path.join(workspace, path)
+            self._names += [rebase(path, to, source) for source, to in binds if within(path, to)]
+        mounts = [*files.tmpfs, *(to for source, to in binds if self._on_host(to) != source)]
+        self._names += [self._on_host(path) for path in mounts if within(path, WORKSPACE)]
+        self._found: set[str] = set()
+
+    def _on_host(self, path: str) -> str:
+        return rebase(path, WORKSPACE, self._workspace) if within(path, WORKSPACE) else path
+
+    def paths(self) -> list[str]:
+        """Relative ones, of all calls so far: a lasting sandbox hides what the host makes later."""
+        for name in self._names:
+            for path in map(os.path.realpath, {name, self._on_host(name)}):
+                if path.startswith(f"{self._workspace}/") and os.path.lexists(path):
+                    self._found.add(os.path.relpath(path, self._workspace))
+        return sorted(self._found)
