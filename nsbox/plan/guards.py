@@ -36,7 +36,27 @@ def place(shares: Shares, tree: Tree, protected: Sequence[str]) -> list[str]:
             locked = frozen + ([] if shown.staged else _live_dangers(shown, shares.warnings))
         for path, kind in sorted(_guards(shown, tree, locked, own + hidden).items()):
             tree.follow_with(shown.dest, kind, rebase(path, shown.source, shown.dest))
-    return list(dict.fromkeys(masks))
+    vacant = [path for path in masks if tree.is_free(tree.resolve(path))]
+    _prepare_for_git(shares, tree, [way.real for way in own + hidden])
+    # All that can have come there is the placeholder of a hidden worktree, which git has to find.
+    return [path for path in dict.fromkeys(masks) if path not in vacant or tree.is_free(path)]
+
+
+def _prepare_for_git(shares: Shares, tree: Tree, hidden: list[str]) -> None:
+    """Git takes what it cannot see for gone."""
+    discarded = shares.files.workspace_mode == "discard"
+    writable = [s for s in shares.shown if s.writable and not (s.staged and discarded)]
+    if not writable:
+        return
+    from nsbox.plan import tracked, worktrees
+
+    for shown in writable:
+        for dest in tree.mounts_below(shown.dest):
+            if (path := rebase(dest, shown.dest, shown.source)) != shares.on_host(dest):
+                hidden = [*hidden, path]
+    hidden = [p for p in dict.fromkeys(hidden) if any(within(p, s.source) for s in shares.shown)]
+    worktrees.show(shares, tree, writable, hidden)
+    shares.warnings += tracked.warnings(writable, hidden) if hidden else ()
 
 
 def urgent(warnings: Sequence[str]) -> list[str]:

@@ -1,0 +1,90 @@
+"""Warning of the hidden paths that git in the sandbox would take for changes."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+
+from nsbox.plan.paths import within
+from nsbox.plan.shares import Shown
+from nsbox.workspace import gitdirs, gitignore, gitindex
+from nsbox.workspace.folder import Folder, ancestors, is_dir
+
+_ROOTS = "refs", "packed-refs", "reftable", "logs", "index", "worktrees"
+_SUBMODULE = (0o160000).to_bytes(4)  # to git, an empty one is merely not checked out
+
+
+def warnings(writable: list[Shown], hidden: list[str]) -> Iterator[str]:
+    """`hidden` are host paths. No link is followed from the root on."""
+    with Folder("/") as root:
+        judge = _Judge(root, writable, hidden)
+        for path in hidden:
+            with suppress(OSError):
+                yield from judge.warnings(path)
+
+
+class _Judge:
+    def __init__(self, root: Folder, writable: list[Shown], hidden: list[str]) -> None:
+        self._root, self._writable, self._hidden = root, writable, hidden
+
+    def _tracked(self, checkout: str, name: str) -> list[gitindex.Entry] | None:
+        data = gitdirs.content(self._root, f"{checkout}/index", gitindex.LARGEST)
+        return [] if data is None else gitindex.entries(data, os.fsencode(name))
+
+    def _share_of(self, path: str) -> Shown | None:
+        if any(within(path, each) for each in self._hidden):
+            return None
+        shares = (shown for shown in self._writable if within(path, shown.source))
+        return max(shares, key=lambda shown: len(shown.source), default=None)
+
+    def _pointer(self, path: str, lead: str) -> str:
+        """What that file names, or else its folder."""
+        target = gitdirs.line(gitdirs.content(self._root, path)).removeprefix(lead)
+        return gitdirs.named_path(self._root, os.path.dirname(path), target)
+
+    def warnings(self, path: str) -> Iterator[str]:
+        tops = (top for top in ancestors(path) if self._share_of(top))
+        top = next((top for top in tops if self._root.stat(f"{top}/.git")), None)
+        if top is None or not (info := self._root.stat(path)):
+            return
+        checkout, name = f"{top}/.git", path[len(top) + 1 :]
+        if not is_dir(self._root.stat(checkout)):
+            checkout = self._pointer(checkout, "gitdir: ")
+        if not (share := self._share_of(checkout)) or not self._root.stat(f"{checkout}/HEAD"):
+            return
+        if within(name, ".git"):
+            if name.split("/")[1:2] in ([each] for each in _ROOTS) and not share.staged:
+                yield f"git cannot see the hidden {path}, so `git gc` can delete what that needs"
+            return
+        fate = "is withheld" if share.staged else "reaches the host at once"
+        listed = self._tracked(checkout, name)
+        entries = [entry for entry in listed or () if entry.mode != _SUBMODULE]
+        git, quoted = f"git -C {shlex.quote(top)}", shlex.quote(name)
+        if listed is None or not all(entry.is_skipped for entry in entries):
+            verb = "may track" if listed is None else "tracks"
+            skip = f"{git} update-index --skip-worktree -- {quoted}"
+            if is_dir(info):
+                skip = (
+                    f"{git} ls-files -z -- {quoted} | {git} update-index --skip-worktree -z --stdin"
+                )
+            yield (
+                f"git {verb} the hidden {name} and will see it as "
+                f"{'deleted' if is_dir(info) else 'emptied'}; a commit of that, as by "
+                f"`git commit -a`, {fate}. To prevent it, run `{skip}`"
+            )
+        elif not (entries or is_dir(info) or self._is_ignored(top, checkout, name)):
+            yield (
+                f"git does not ignore the hidden {name}, so `git add -A` adds it as an empty "
+                f"file; a commit of that {fate}. To prevent it, list it in .gitignore"
+            )
+
+    def _is_ignored(self, top: str, checkout: str, name: str) -> bool:
+        """The user's own patterns do not count, as the sandbox has another home."""
+        parts = name.split("/")
+        files = [(0, f"{self._pointer(f'{checkout}/commondir', '')}/info/exclude")]
+        files += [(n, "/".join([top, *parts[:n], ".gitignore"])) for n in range(len(parts))]
+        seen = (each for each in files if self._share_of(each[1]))
+        lists = ((depth, gitdirs.content(self._root, path) or b"") for depth, path in seen)
+        return gitignore.ignores(lists, parts)

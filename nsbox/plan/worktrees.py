@@ -1,0 +1,89 @@
+"""Letting git in a sandbox see that the worktrees of its repositories exist.
+
+Git unregisters a worktree whose `.git` file it cannot find, and then frees that one's commits. It
+looks at the host's path, so the sandbox gets a link there if it has the worktree elsewhere, and
+otherwise a placeholder.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from nsbox.linux.paths import read_regular
+from nsbox.plan.paths import within
+from nsbox.plan.shares import Shares, Shown
+from nsbox.plan.tree import Tree
+from nsbox.workspace import gitdirs
+from nsbox.workspace.folder import Folder, join
+
+# Not a valid pointer, or git would work in that empty folder and commit the loss of every file.
+_PLACEHOLDER = b"This git worktree is outside the sandbox.\n"
+_MOST = 1000
+
+
+class _Worktree(NamedTuple):
+    sought: str  # the sandbox path at which git looks for its .git file
+    real: str  # that file on the host
+    points_back: bool  # if not, a sandbox may have made the path up to learn whether it exists
+
+
+def show(shares: Shares, tree: Tree, writable: list[Shown], hidden: list[str]) -> None:
+    """`hidden` are host paths."""
+
+    def showing(worktree: _Worktree) -> Shown | None:
+        if any(within(worktree.real, path) for path in hidden):
+            return None
+        return next((s for s in shares.shown if within(worktree.real, s.source)), None)
+
+    found = [(each, shown) for shown in writable for each in islice(_worktrees(shown), _MOST)]
+    # Placeholders first, since a link above one would lead to the hidden folder instead.
+    for worktree, owner in sorted(found, key=lambda pair: showing(pair[0]) is not None):
+        if shown := showing(worktree):
+            tail = worktree.real.removeprefix(shown.source)
+            if worktree.points_back and worktree.sought.endswith(tail):
+                _add(tree, "link", worktree.sought.removesuffix(tail), os.fsencode(shown.dest))
+            if _is_visible(shares, tree, worktree):
+                continue
+        placed = worktree.points_back and _add(tree, "file", worktree.sought, _PLACEHOLDER)
+        if not (placed or owner.staged):
+            shares.warnings.append(
+                f"git will not find the worktree {os.path.dirname(worktree.real)}, so `git gc` or "
+                "`git worktree prune` can unregister it; `git worktree lock` prevents that"
+            )
+
+
+def _is_visible(shares: Shares, tree: Tree, worktree: _Worktree) -> bool:
+    path = tree.resolve(worktree.sought)
+    return worktree.real in (shares.on_host(path), tree.in_base(path))
+
+
+def _add(tree: Tree, kind: str, path: str, content: bytes) -> bool:
+    parent, name = os.path.split(path)
+    is_free = bool(name) and tree.is_free(os.path.join(tree.resolve(parent), name))
+    if is_free:
+        tree.add(kind, path, content)
+    return is_free
+
+
+def _worktrees(shown: Shown) -> Iterator[_Worktree]:
+    """A live bind has no stage to catch what is missed, so all of it is searched."""
+    with suppress(OSError), Folder(shown.source) as side:
+        for repository in gitdirs.repositories(side, everywhere=not shown.staged):
+            for checkout in gitdirs.linked_checkouts(side, repository):
+                with suppress(OSError):
+                    yield from _registered(side, checkout, shown.dest)
+
+
+def _registered(side: Folder, checkout: str, dest: str) -> Iterator[_Worktree]:
+    target = gitdirs.line(gitdirs.content(side, join(checkout, "gitdir")))
+    if os.path.basename(target) != ".git" or side.stat(join(checkout, "locked")):
+        return
+    real = os.path.realpath(gitdirs.named_path(side, checkout, target))
+    back = gitdirs.line(read_regular(os.fsencode(real), 4096)).removeprefix("gitdir: ")
+    home = os.path.join(side.path, checkout)
+    sought = os.path.normpath(os.path.join(dest, checkout, target))
+    yield _Worktree(sought, real, os.path.realpath(os.path.join(real, "..", back)) == home)
