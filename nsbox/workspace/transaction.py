@@ -48,6 +48,7 @@ class Transaction:
         self._covered = Covered(files, workspace)
         self._git = gitstart.Recorder(workspace)
         self._discard, self._sandbox_user = mode == "discard", sandbox_user
+        self._sync = files.sync
         self._changes: ChangeSet | None = None
         self.overlay = mode != "copy" and _overlay_can_work(workspace, work.top, bool(sandbox_user))
 
@@ -71,6 +72,7 @@ class Transaction:
             sandbox_user=list(self._sandbox_user) if self._sandbox_user else None,
             owner=[top.st_uid, top.st_gid],
             overlay=self.overlay,
+            sync=self._sync,
         )
         own = map(os.path.realpath, [*folders.state(), *folders.user_config()])
         empty = [
