@@ -1,20 +1,23 @@
-"""What every root has: /usr and a few files of /etc unless a rootfs does, /dev, /proc and /sys."""
+"""What every root has: /usr and the public part of /etc unless a rootfs does, /dev, /proc, /sys."""
 
 from __future__ import annotations
 
 import binascii
-import glob
 import os
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from nsbox import folders
 from nsbox.linux import kernelfs
 from nsbox.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
-from nsbox.plan import paths
+from nsbox.plan import dpkg, packaged, paths
+from nsbox.plan.packaged import Survey
 from nsbox.plan.tree import Rootfs, Tree
 from nsbox.policy.model import Process
 from nsbox.policy.values import Tmpfs
+
+if TYPE_CHECKING:
+    from nsbox.wire import Op
 
 PROGRAMS = "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"
 _DEVICES = "null", "zero", "full", "random", "urandom", "tty"
@@ -50,15 +53,51 @@ def new_tree(rootfs: Rootfs | None, furniture: Furniture) -> Tree:
         return _on_image(rootfs, furniture).copy()
     if rootfs:
         return _furnished(Tree(rootfs), furniture)
-    etc_changed = os.stat("/etc").st_mtime_ns  # as it does when a package comes or goes
-    return _on_host_usr(etc_changed, furniture).copy()
+    return _on_host_usr(_host(furniture.hosts_etc), furniture).copy()
+
+
+def stamp() -> tuple[int, ...]:
+    """It changes when a package comes or goes."""
+    known = ["/etc", dpkg.STATUS] if os.path.exists(dpkg.STATUS) else ["/etc"]
+    return tuple(os.stat(path).st_mtime_ns for path in known)
+
+
+class _Host:
+    """What the default root shows of it."""
+
+    def __init__(self, hosts_etc: bool) -> None:
+        self.stamp, self.base = stamp(), _host_entries(hosts_etc)
+        self.survey = Survey({}, [], {}) if hosts_etc else packaged.survey(list(self.base))
+
+
+_hosts: dict[bool, _Host] = {}
+
+
+def _host(hosts_etc: bool) -> _Host:
+    host = _hosts.get(hosts_etc)
+    if not (host and host.stamp == stamp() and host.survey.is_current()):
+        host = _hosts[hosts_etc] = _Host(hosts_etc)
+    return host
+
+
+def hints(root: list[Op], complaint: bytes) -> list[str]:
+    """Warnings for a command that has failed. `complaint` is the end of its error output."""
+    host = _hosts.get(False)
+    if not (host and any(op[:3] == ("bind", b"/usr", b"/usr") for op in root)):
+        return []
+    return [
+        f"{path} is left out, as it is not the file that its package shipped; --ro {path} shows it"
+        for path in host.survey.edited
+        if os.fsencode(path) in complaint
+        and not any(op[0] != "folder" and paths.within(path, os.fsdecode(op[1])) for op in root)
+    ]
 
 
 @lru_cache(maxsize=16)
-def _on_host_usr(etc_changed: int, furniture: Furniture) -> Tree:
-    tree = Tree(None)
+def _on_host_usr(host: _Host, furniture: Furniture) -> Tree:
+    tree = Tree(None, host.survey.entries)
     tree.add("link", "/var/run", b"/run")
-    for path, source in _host_entries(furniture.hosts_etc).items():
+    for path, source in host.base.items():
         tree.include(path, source)
     return _furnished(tree, furniture)
 
@@ -138,13 +177,22 @@ def _host_entries(hosts_etc: bool) -> dict[str, str]:
     found = {path: path for path in PROGRAMS if os.path.exists(path)}
     if hosts_etc:
         found |= {path: path for path in ("/etc", "/opt") if os.path.exists(path)}
-    listed = "" if hosts_etc else kernelfs.read(folders.shipped("rootfs", "host-etc.txt"))
-    for pattern in listed.splitlines():
-        if pattern and not pattern.startswith("#"):
-            found |= {path: path for path in glob.glob(f"/etc/{pattern}") if os.path.exists(path)}
+    for pattern in kernelfs.read(folders.shipped("rootfs", "host-etc.txt")).splitlines():
+        if pattern and not pattern.startswith("#") and (pattern[0] == "/" or not hosts_etc):
+            found |= {path: path for path in _matches(pattern) if os.path.exists(path)}
     for path in found:
         way = paths.trace(path)
         # A link into /usr works as it is. Any other would dangle, so show what it leads to.
         if not (list(way.links) == [path] and paths.within(way.real, "/usr")):
             found[path] = way.real
     return found
+
+
+def _matches(pattern: str) -> list[str]:
+    """Without glob, whose regular expressions take a millisecond each to compile."""
+    path = os.path.join("/etc", pattern)
+    if not path.endswith("*"):
+        return [path]
+    folder, start = os.path.split(path[:-1])
+    names = os.listdir(folder) if os.access(folder, os.R_OK) else []
+    return [f"{folder}/{name}" for name in sorted(names) if name.startswith(start)]

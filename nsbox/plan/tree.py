@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -29,8 +29,11 @@ class Rootfs(NamedTuple):
 
 
 class Tree:
-    def __init__(self, rootfs: Rootfs | None) -> None:
+    def __init__(self, rootfs: Rootfs | None, copies: Mapping[str, Op] | None = None) -> None:
+        """`copies` are of host entries, at their own paths. They give way to any other entry."""
         self.rootfs = rootfs
+        self._copies = copies or {}
+        self._last_copies: tuple[list[str], dict[str, list[Op]]] | None = None
         self._base: dict[str, str] = {}  # sandbox path: host path
         self._own: dict[str, list[Op]] = {}  # sandbox path: its operation, and any that follow it
         self._original: Tree | None = None
@@ -39,7 +42,7 @@ class Tree:
             self._base = {f"/{name}": f"{rootfs.path}/{name}" for name in names}
 
     def copy(self) -> Tree:
-        twin = Tree(None)
+        twin = Tree(None, self._copies)
         twin.rootfs, twin._base = self.rootfs, dict(self._base)
         twin._original = self
         twin._own = {path: list(ops) for path, ops in self._own.items()}
@@ -95,7 +98,8 @@ class Tree:
     def base_shows(self, source: str) -> list[str]:
         """The sandbox paths at which the base would show this host path."""
         entries = self._base.items()
-        return [path + source[len(top) :] for path, top in entries if paths.within(source, top)]
+        bound = [path + source[len(top) :] for path, top in entries if paths.within(source, top)]
+        return [*bound, source] if source in self._copies else bound
 
     def mounts_below(self, path: str) -> list[str]:
         return [
@@ -132,7 +136,24 @@ class Tree:
                     parent = parent.rpartition("/")[0]
         for path, source in self._base.items():
             entries |= dict(self._place(path, source, below))
+        entries |= self._unopposed_copies()
         return [op for path in sorted(entries) for op in entries[path]]  # parents first
+
+    def _unopposed_copies(self) -> dict[str, list[Op]]:
+        """Few runs put anything in /etc, and the others share their original's answer."""
+        taken = [path for path in (*self._own, *self._base) if f"{path}/".startswith("/etc/")]
+        original = self._original or self
+        if (known := original._last_copies) and known[0] == taken:
+            return known[1]
+        covered = tuple(f"{path}/" for path in taken)
+        kept = {p: op for p, op in self._copies.items() if not f"{p}/".startswith(covered)}
+        above = set()  # these are folders, which are made for what is in them
+        for path in *taken, *kept:
+            while (path := path.rpartition("/")[0]) and path not in above:
+                above.add(path)
+        found = {path: [op] for path, op in kept.items() if path not in above}
+        original._last_copies = taken, found
+        return found
 
     def _place(
         self, path: str, source: str, below: dict[str, list[str]]

@@ -18,6 +18,7 @@ _BELONGS = re.compile(
             r"workspaces/[^/]+/\d+\.(new|old)",
             r"state/audit/audit(-\d+)?\.jsonl",
             r"state/filters/[0-9a-f]{64}",
+            r"state/cache/etc",
             r"state/changes/locks",
             rf"state/changes/{_ID}/((record|copied|epochs|origins)\.json|withheld|(files|work)/.*)",
             rf"state/quarantine/{_ID}/((record|policy)\.json|events\.jsonl|stdout|stderr)",
