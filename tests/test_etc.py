@@ -80,6 +80,17 @@ def test_only_what_was_shipped_is_shown(host, runtime, limits_in_force):
     }
 
 
+def test_a_script_runs_and_a_failure_over_an_edited_file_gets_a_hint(host):
+    host.install("app", {"app/run": "#!/bin/sh\ncat /etc/app/conf\n", "app/conf": "shipped\n"})
+    (host.etc / "app/run").chmod(0o755)
+    host.write("app/conf", "edited\n")
+    failed = cli("exec", "/etc/app/run", before=host.prefix)
+    assert failed.returncode == 1 and "--ro /etc/app/conf shows it" in failed.stderr
+    code = "/etc/app/run; echo /etc/app/conf >&2; exit 1"
+    shown = cli("exec", "--ro", "/etc/app/conf", "sh", "-c", code, before=host.prefix)
+    assert shown.stdout == "edited\n" and "shows it" not in shown.stderr
+
+
 def test_no_package_replaces_what_nsbox_or_a_preset_provides(host):
     names = "passwd hosts profile profile.d/a.sh bash.bashrc pip.conf npmrc gitconfig"
     names += " apt/sources.list maven/settings.xml ssh/ssh_config nsbox/x"
@@ -107,18 +118,18 @@ import nsbox, pickle, sys
 sys.path.append(sys.argv[1])
 host = pickle.loads(bytes.fromhex(sys.argv[2]))
 
-def look():
-    planned_anew = {"read_only": [sys.argv[1]]}
-    print(nsbox.run("echo $(cat /etc/app/*)", text=True, **planned_anew).stdout, end="")
+def look(**settings):
+    print(nsbox.run("echo $(cat /etc/app/*)", text=True, **settings).stdout, end="")
 
 with nsbox.Sandbox() as lasting:
     look()
+    look()  # whose plan is used again
     host.install("more", {"app/b": "b\\n"})
     look()
     host.link("app/c", "b")
-    look()
+    look(timeout=100)
     host.write("app/a", "secret\\n")
-    look()
+    look(timeout=101)
     host.install("more", {"app/b": "b\\n"}, state="config-files")
     look()
     print(lasting.run("cat /etc/app/*", text=True).stdout, end="")
@@ -128,7 +139,7 @@ with nsbox.Sandbox() as lasting:
 def test_one_process_notices_each_change_and_a_running_sandbox_none(host):
     host.install("app", {"app/a": "a\n"})
     argv = [sys.executable, "-c", COMING_AND_GOING, TESTS, pickle.dumps(host).hex()]
-    assert outside([*host.prefix, *argv]).split("\n") == ["a", "a b", "a b b", "b b", "", "a"]
+    assert outside([*host.prefix, *argv]).split("\n") == ["a", "a", "a b", "a b b", "b b", "", "a"]
 
 
 def test_the_stored_survey_is_neither_outdated_nor_forged(host, state):

@@ -109,9 +109,10 @@ class _Surveyor:
         """In place of an edited file comes the shipped one, if the host still has that."""
         self.found.versions[path] = _version(path)
         for source in (path, f"{path}.dpkg-dist") if record.is_as_shipped else ():
-            if (content := _public_content(source, record.md5)) is not None:
+            if copy := _public_copy(source, record.md5):
+                content, mode = copy
                 if b"PRIVATE KEY" not in content:
-                    self.found.entries[path] = "file", os.fsencode(path), content
+                    self.found.entries[path] = "file", os.fsencode(path), content, mode
                 return
         if template := self._contents.in_usr([record.package, *neighbours], record.md5):
             self._links[path] = template
@@ -158,7 +159,8 @@ def _listing(folder: str) -> list[os.DirEntry[str]]:
         return []
 
 
-def _public_content(path: str, checksum: str) -> bytes | None:
+def _public_copy(path: str, checksum: str) -> tuple[bytes, int] | None:
+    """Its content, and the mode for a copy."""
     try:
         fd = os.open(path, READ_SAFELY | os.O_NOFOLLOW)
     except OSError as error:
@@ -172,4 +174,5 @@ def _public_content(path: str, checksum: str) -> bytes | None:
         content = os.read(fd, min(info.st_size, _LARGEST))
     finally:
         os.close(fd)
-    return content if md5(content, usedforsecurity=False).hexdigest() == checksum else None
+    mode = 0o755 if info.st_mode & stat.S_IXOTH else 0o644
+    return (content, mode) if md5(content, usedforsecurity=False).hexdigest() == checksum else None
