@@ -59,7 +59,7 @@ NAMED = {
     "sizeof(struct seccomp_notif)": seccomp._NOTIFICATION.size,
     "sizeof(struct seccomp_notif_resp)": seccomp._RESPONSE.size,
     "sizeof(struct termios)": terminal._TERMIOS.size,
-    "sizeof(struct flock)": locks._FLOCK.size,
+    "sizeof(struct flock)": locks.FLOCK.size,
     "AT_NO_AUTOMOUNT": guest._AT_NO_AUTOMOUNT,
     "F_SETSIG": filters._F_SETSIG,
     "PTRACE_GETREGSET": guest._GETREGSET,
