@@ -7,7 +7,7 @@ import signal
 from typing import TYPE_CHECKING, Any
 
 from nsbox import endings, hints, text
-from nsbox.plan import network
+from nsbox.plan import network, system
 from nsbox.policy.model import SETTINGS
 from nsbox.result import Result, Usage, Violation
 
@@ -100,6 +100,7 @@ def judge(
     warnings += _warnings(prepared, outcome, bool(code), complaint)
     if code and argv and not outcome["exec_status"]:
         warnings += network.hints(argv, prepared.enforced, complaint)
+        warnings += system.hints(prepared.plan["root"], complaint)
     warnings += settled.warnings if settled else ()
     apply_error = text.printable(settled.error) if settled and settled.error else None
     code = code or (endings.NOT_ALL_APPLIED if apply_error else 0)

@@ -182,7 +182,7 @@ def _identify(sources: list[str]) -> tuple[object, ...]:
 def _surroundings() -> tuple[object, ...]:
     """What a plan that shares nothing depends on, besides its policy."""
     homes = map(os.environ.get, ("NSBOX_STATE_DIR", "XDG_STATE_HOME", "XDG_CONFIG_HOME", "HOME"))
-    return os.stat("/etc").st_mtime_ns, _umask(), os.sched_getaffinity(0), *homes
+    return system.stamp(), _umask(), os.sched_getaffinity(0), *homes
 
 
 def _is_simple(prepared: Prepared, policy: Policy) -> bool:
