@@ -95,11 +95,18 @@ def test_any_other_failure_of_landlock_stops_the_run(call):
     assert "the network gateway died: cannot use Landlock: Cannot allocate memory" in line
 
 
+REFUSE_PLAIN_FILTERS = """
+import errno, os, pyseccomp as s, sys
+policy = s.SyscallFilter(s.ALLOW)
+policy.add_rule(s.ERRNO(errno.ENOMEM), "seccomp", s.Arg(0, s.EQ, 1), s.Arg(1, s.EQ, 0))
+policy.load()
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+
+
 def test_a_filter_that_does_not_load_stops_the_run():
-    """The command's own has flags, and loads."""
-    *start, code, _, _ = refusing("seccomp")
-    code = code.replace(", name)", ", name, pyseccomp.Arg(1, pyseccomp.EQ, 0))")
-    host = [*start, code, "seccomp", "ENOMEM"]
+    """The command's own has flags, and would load."""
+    host = [sys.executable, "-c", REFUSE_PLAIN_FILTERS]
     line = refusal("exec", "--network", "proxy", "echo", "ran", before=host)
     assert "the network gateway died: cannot load a seccomp filter" in line
 

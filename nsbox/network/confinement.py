@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import os
 import sys
@@ -10,12 +9,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from nsbox.errors import SetupError
-from nsbox.linux import calls, landlock, process
+from nsbox.linux import calls, landlock, process, seccomp
 from nsbox.linux.paths import is_folder
 from nsbox.network import filters
 from nsbox.supervisor.identity import Identity
 
-_SET_MODE_FILTER = 1
 _NOT_IN_THIS_KERNEL = errno.ENOSYS, errno.EOPNOTSUPP
 _OUT_OF_REACH = errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP
 
@@ -47,9 +45,7 @@ def restrict(allowed: filters.Whitelist, readable: Iterable[str] = ()) -> list[s
     with _layer("use Landlock"):
         has_landlock = _enter_landlock(readable)
     with _layer("load a seccomp filter"):
-        program = ctypes.create_string_buffer(filters.assemble(allowed, calls.MACHINE))
-        description = calls.words(len(program) // 8, ctypes.addressof(program))
-        calls.syscall("seccomp", _SET_MODE_FILTER, 0, description)
+        seccomp.load(filters.assemble(allowed, calls.MACHINE))
     return ["seccomp", "landlock"] if has_landlock else ["seccomp"]
 
 

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import errno
 import os
-import struct
 from _socket import AF_INET, AF_INET6, AF_NETLINK, AF_UNIX, SOCK_DGRAM, SOCK_STREAM
+
+from nsbox.seccomp import bpf
 
 # All of (argument, mask, value) must hold. Each of these arguments has 32 bits in the kernel.
 Case = tuple[tuple[int, int, int], ...]
@@ -64,9 +65,7 @@ _PROTOCOLS = {SOCK_STREAM: (0, 6), SOCK_DGRAM: (0, 17)}  # TCP and UDP
 # The C library falls back from a call since Linux 5.1, such as clone3, only on ENOSYS.
 _FIRST_RECENT = 424
 
-_LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
-_NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16
-_KILL, _ERRNO, _ALLOW = 0x8000_0000, 0x0005_0000, 0x7FFF_0000
+_AND, _IF_AT_LEAST, _KILL = 0x54, 0x35, 0x8000_0000
 _Instruction = tuple[int, int, int, int]  # operation, skip if true, skip if false, constant
 
 
@@ -115,24 +114,24 @@ def numbers(machine: str) -> dict[str, int]:
 
 def assemble(allowed: Whitelist, machine: str) -> bytes:
     """The BPF program. x32's numbers count as recent ones, and so are refused."""
-    code = [(_LOAD, 0, 0, _ARCHITECTURE_AT), (_IF_EQUAL, 1, 0, ARCHITECTURES[machine])]
-    code += [_answer(_KILL), (_LOAD, 0, 0, _NUMBER_AT)]
-    refuse = _answer(_ERRNO | errno.EPERM)
+    code = [(bpf.LOAD, 0, 0, bpf.ARCH), (bpf.IF_EQUAL, 1, 0, ARCHITECTURES[machine])]
+    code += [_answer(_KILL), (bpf.LOAD, 0, 0, bpf.NUMBER)]
+    refuse = _answer(bpf.ERRNO | errno.EPERM)
     for name, number in numbers(machine).items():
         if name in allowed:
             body = [*(each for case in allowed[name] for each in _allow_if(case)), refuse]
-            code += [(_IF_EQUAL, 0, len(body), number), *body]
-    code += [(_IF_AT_LEAST, 0, 1, _FIRST_RECENT), _answer(_ERRNO | errno.ENOSYS), refuse]
-    return b"".join(struct.pack("HBBI", *each) for each in code)
+            code += [(bpf.IF_EQUAL, 0, len(body), number), *body]
+    code += [(_IF_AT_LEAST, 0, 1, _FIRST_RECENT), _answer(bpf.ERRNO | errno.ENOSYS), refuse]
+    return bpf.pack(code)
 
 
 def _allow_if(case: Case) -> list[_Instruction]:
-    code = [_answer(_ALLOW)]
+    code = [_answer(bpf.ALLOW)]
     for argument, mask, value in reversed(case):
-        load = _LOAD, 0, 0, _ARGUMENTS_AT + 8 * argument
-        code = [load, (_AND, 0, 0, mask), (_IF_EQUAL, 0, len(code), value), *code]
+        load = bpf.LOAD, 0, 0, bpf.ARGUMENTS + 8 * argument
+        code = [load, (_AND, 0, 0, mask), (bpf.IF_EQUAL, 0, len(code), value), *code]
     return code
 
 
 def _answer(action: int) -> _Instruction:
-    return _RETURN, 0, 0, action
+    return bpf.RETURN, 0, 0, action
