@@ -317,8 +317,11 @@ def test_io_is_throttled_on_v2_and_refused_elsewhere(workspace, limit, traffic):
 
 @pytest.mark.guest
 @pytest.mark.root  # with CAP_SYS_RESOURCE, which a container's root may lack
-def test_memory_is_enforced_for_a_caller_that_the_kernel_may_not_kill(probe):
-    code = "f=/proc/self/oom_score_adj; echo -1000 >$f; cat $f; exec /probe allocate 48"
-    flags = "--memory=32m", "--ro", f"{probe}:/probe"
-    done = cli("exec", *flags, "sh", "-c", code, before=["choom", "-n", "-1000", "--"])
-    assert (done.returncode, done.stdout) == (137, "0\n")
+@pytest.mark.parametrize("may_lower", [False, True])
+def test_memory_is_enforced_for_a_caller_that_the_kernel_may_not_kill(probe, may_lower):
+    """Without that capability, nsbox cannot keep the command from lowering the score again."""
+    code = "f=/proc/self/oom_score_adj; cat $f; echo -1000 >$f; cat $f; exec /probe allocate 48"
+    before = ["choom", "-n", "-1000", "--"]
+    before += ["setpriv", "--bounding-set=-sys_resource"] if may_lower else []
+    done = cli("exec", "--memory=32m", "--ro", f"{probe}:/probe", "sh", "-c", code, before=before)
+    assert (done.returncode, done.stdout.split()) == (137, ["0", "-1000" if may_lower else "0"])

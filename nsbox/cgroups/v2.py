@@ -62,7 +62,9 @@ class V2(Member):
             return None
 
     def out_of_memory(self, alarmed: bool = False) -> bool:
-        return self._counters("memory.events")["oom_kill"] > 0
+        # There is no kill if the command has lowered its oom_score_adj, as far as the caller's was.
+        events = self._counters("memory.events")
+        return events["oom_kill"] + events["oom"] > 0
 
     def io_bytes(self) -> tuple[int, int]:
         fields = [field.partition("=") for field in self._read("io.stat").split()]

@@ -39,7 +39,7 @@ class Meter:
             self._scope.after("timeout", timeout - elapsed, lambda: self._end("timeout"))
         if self._wanted["cpu_time"] is not None:
             self._poll_cpu_time(polled)
-        if self._alarm is not None and (member := self._cgroup.get("memory")):
+        if member := self._cgroup.get("memory"):
             self._scope.after("oom", _OOM_POLL, lambda: self._poll_oom(member))
 
     def _on_alarm(self, member: Member, alarm: int) -> None:
@@ -50,7 +50,7 @@ class Meter:
             self._scope.after("oom", _SHORTEST_POLL, lambda: self._poll_oom(member))
 
     def _poll_oom(self, member: Member) -> None:
-        """v1 has no alarm for a kill that the whole host's shortage causes."""
+        """v1 has no alarm for the whole host's shortage, and v2 may find nothing to kill."""
         if member.out_of_memory():
             self._end("memory")
         else:
