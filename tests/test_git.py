@@ -282,6 +282,14 @@ def test_what_does_not_clash(repo, ours, theirs, mode):
     assert not host("git status -s a; git fsck --no-dangling 2>&1", repo)
 
 
+def test_an_index_that_returns_to_how_it_started_can_be_a_change(repo):
+    with running("true", repo) as box:
+        host("echo 2 > b; git add b", repo)
+        box.checkpoint()
+        box.run("git stash -q", check=True)
+    assert not host("git status -s", repo)
+
+
 def test_a_hook_or_setting_does_not_withhold_commits(repo):
     code = f"mkdir .git/hooks; touch .git/hooks/pre-push; git config core.pager x; {COMMIT}"
     held = [change.path for change in inside(code, repo).changes if not change.applied]

@@ -29,6 +29,7 @@ class _Worktree(NamedTuple):
     sought: str  # the sandbox path at which git looks for its .git file
     real: str  # that file on the host
     points_back: bool  # if not, a sandbox may have made the path up to learn whether it exists
+    is_locked: bool
 
 
 def show(shares: Shares, tree: Tree, writable: list[Shown], hidden: list[str]) -> None:
@@ -49,7 +50,7 @@ def show(shares: Shares, tree: Tree, writable: list[Shown], hidden: list[str]) -
             if _is_visible(shares, tree, worktree):
                 continue
         placed = worktree.points_back and _add(tree, "file", worktree.sought, _PLACEHOLDER)
-        if not (placed or owner.staged):
+        if not (placed or owner.staged or worktree.is_locked):
             shares.warnings.append(
                 f"git will not find the worktree {os.path.dirname(worktree.real)}, so `git gc` or "
                 "`git worktree prune` can unregister it; `git worktree lock` prevents that"
@@ -80,10 +81,11 @@ def _worktrees(shown: Shown) -> Iterator[_Worktree]:
 
 def _registered(side: Folder, checkout: str, dest: str) -> Iterator[_Worktree]:
     target = gitdirs.line(gitdirs.content(side, join(checkout, "gitdir")))
-    if os.path.basename(target) != ".git" or side.stat(join(checkout, "locked")):
+    if os.path.basename(target) != ".git":
         return
     real = os.path.realpath(gitdirs.named_path(side, checkout, target))
     back = gitdirs.line(read_regular(os.fsencode(real), 4096)).removeprefix("gitdir: ")
     home = os.path.join(side.path, checkout)
     sought = os.path.normpath(os.path.join(dest, checkout, target))
-    yield _Worktree(sought, real, os.path.realpath(os.path.join(real, "..", back)) == home)
+    points_back = os.path.realpath(os.path.join(os.path.dirname(real), back)) == home
+    yield _Worktree(sought, real, points_back, side.stat(join(checkout, "locked")) is not None)

@@ -32,10 +32,14 @@ def _indexes(journal: Journal) -> list[str]:
     return [path for path in paths if path in journal.written and journal.host.stat(path)]
 
 
-def drop_refreshes(journal: Journal, indexes: dict[str, str]) -> None:
-    """The sandbox's. `indexes` has the digests that the run started with."""
+def drop_refreshes(journal: Journal, indexes: dict[str, str], since: int) -> None:
+    """The sandbox's. `indexes` has the digests that the run started with, at `since`."""
+    conflicts = {step.path for step in journal.steps if CONFLICT in (step.hold or "")}
     for path in _indexes(journal):
-        start = indexes.get(path) or _digest(journal.before(path))
+        now = journal.host.stat(path)
+        # A lasting sandbox has seen each index of the host's that is no conflict.
+        saw_another = now and now.st_ctime_ns > since and path not in conflicts
+        start = (None if saw_another else indexes.get(path)) or _digest(journal.before(path))
         if start and _digest(journal.after(path)) == start:
             journal.drop([path])
 

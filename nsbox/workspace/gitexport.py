@@ -76,7 +76,8 @@ def advice(changes: ChangeSet) -> list[str]:
     for name in sorted(os.listdir(top)) if os.path.isdir(top) else ():
         folder = os.path.join(top, name)
         with suppress(FileNotFoundError), open(os.path.join(folder, _ORIGIN), "rb") as file:
-            origin = os.fsdecode(file.read())
+            if not (origin := os.fsdecode(file.read())):  # a power cut has emptied it
+                continue
             words = ["git", "-C", origin.removesuffix("/.git"), "fetch"]
             # It would look for the new commits of a submodule at that one's own remote.
             words += ["--no-recurse-submodules"] if os.path.isdir(f"{origin}/modules") else []

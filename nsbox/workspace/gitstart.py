@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from nsbox import state
 from nsbox.channel import close_all
+from nsbox.errors import SetupError
 from nsbox.linux.paths import open_regular
 from nsbox.workspace import gitdirs, gitindex
 from nsbox.workspace.folder import Folder, join
@@ -29,7 +30,7 @@ class Start(NamedTuple):
 def load(changes: ChangeSet) -> Start:
     try:
         return Start(**state.load(os.path.join(changes.folder, _FILE)))
-    except FileNotFoundError:
+    except (FileNotFoundError, SetupError):  # it is not synced, so a power cut can empty it
         return Start([], {gitindex.PATH: changes.git_index} if changes.git_index else {})
 
 

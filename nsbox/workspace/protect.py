@@ -43,7 +43,7 @@ def hold_back(steps: list[Step], stage: Folder, host: Folder, changes: ChangeSet
     journal = Journal(_hold_dangers(steps, stage, host, changes), stage, host)
     if journal.changed:
         start = gitstart.load(changes)
-        gitconflicts.drop_refreshes(journal, start.indexes)
+        gitconflicts.drop_refreshes(journal, start.indexes, changes.since)
         gitconflicts.forgive_refreshes(journal, start.indexes)
         changes.notes += list(gitunseen.keep(journal, start.hidden))[:_MOST_NOTES]
         gitconflicts.hold_clashes(journal, Epochs(changes), start.indexes, fresh=True)
