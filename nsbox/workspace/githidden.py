@@ -25,6 +25,7 @@ Entry = tuple[bool, bytes]  # whether it is a folder, and its id
 def hold_records(journal: Journal, hidden: list[str]) -> None:
     for repository, changed in list(journal.changed.items()) if hidden else ():
         state = [path for path, place in changed.items() if place.is_state and not place.is_object]
+        state.sort(key=lambda path: not (changed[path].is_ref or changed[path].name == "index"))
         checkouts = [repository, *gitdirs.linked_checkouts(journal.host, repository)]
         for checkout in checkouts if state else ():
             if (top := journal.working_tree(checkout)) is None:
