@@ -108,9 +108,9 @@ class Blueprint:
             self.record(new_id(), "POLICY_VIOLATION", facts)
             raise
 
-    def prepare(self) -> plan.Prepared:
+    def prepare(self, place: plan.Placing | None = None) -> plan.Prepared:
         with self.auditing_planted_links():
-            return plan.prepare(self.effective, self.protected)
+            return plan.prepare(self.effective, self.protected, place)
 
     def request(self, prepared: plan.Prepared, lasting: bool = False) -> wire.Request:
         """With no id, stage or order yet."""

@@ -58,8 +58,8 @@ def of_failure(prepared: Prepared, outcome: Outcome, complaint: bytes) -> Iterat
     yield from _stack(outcome)
     if enforced["workspace"] == "overlay" and says(complaint, _OVERLAY_SIGNS):
         yield "the workspace's overlay may be the cause; try --workspace-mode copy"
-    if enforced["workspace"] in ("overlay", "copy") and b"fallocate failed" in complaint:
-        yield "a staged workspace rules out fallocate; --workspace-mode direct allows it"
+    if enforced["workspace"] in ("overlay", "copy", "live") and b"fallocate failed" in complaint:
+        yield "the watch on disk space rules out fallocate; --workspace-mode direct allows it"
     if enforced["level"] and says(complaint, _READ_ONLY):
         mode = "--workspace-mode rw, " if enforced["workspace"] == "ro" else ""
         yield f"a path is read-only inside; {mode}--tmpfs PATH or --rw PATH makes one writable"

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from nsbox import wire
     from nsbox.workspace.history import History
     from nsbox.workspace.transaction import Settled, Transaction
+    from nsbox.workspace.undo import Timeline
 
 CLOSED = "the sandbox is closed"
 
@@ -44,7 +45,9 @@ class Lasting:
         blueprint.supervisor()
         with ExitStack() as stack, trying_to("run the sandbox"):
             blueprint.admit(front.ask)
-            self.prepared, transaction = runner.plan_with_workspace(blueprint, front, stack)
+            self.prepared, transaction, self._live = runner.plan_with_workspace(
+                blueprint, front, stack
+            )
             try:
                 self._open(transaction)
             except OverlayError:
@@ -68,6 +71,8 @@ class Lasting:
 
     def _open(self, transaction: Transaction | None) -> None:
         self.id, request = new_id(), self.blueprint.request(self.prepared, lasting=True)
+        if self._live:
+            self._live.start(self.id, {})
         try:
             stage = transaction.begin(self.id) if transaction else None
             request["plan"] = {**request["plan"], "id": self.id, "stage": stage}
@@ -125,11 +130,13 @@ class Lasting:
             settled = None
             if self._history:
                 settled = self._history.close(keep, evidence=bool(facts.get("violation")))
+            elif self._live:
+                settled = self._live.finish(bool(facts.get("violation")))
             if settled and facts:
                 linked, head = settled.through_links, facts["chain_head"]
                 self.blueprint.link_violations(self.id, linked, head, warnings)
         self._rolled_back = settled if keep else None
-        self.last_commit = _commit_of(settled, warnings, keep is not None)
+        self.last_commit = _commit_of(settled, warnings, keep is not None and not self._live)
 
     def close(self, keep: str | None = None) -> Commit:
         """Kill what still runs, and commit. With `keep`, withhold the changes for that reason."""
@@ -207,6 +214,9 @@ class Lasting:
     def judge(self, order: wire.Order, outcome: wire.Outcome) -> runner.Finished:
         settled = self._rolled_back if outcome["ended_by"] == "violation" else None
         outcome["fallback"] = None
+        with self.lock:
+            if self._live and not self.ended and not (order["task"] and order["task"][0] == "read"):
+                outcome["warnings"] += self._live.news()
         result = verdict.judge(self.id, order["argv"], self.prepared, outcome, settled, [], b"")
         return runner.Finished(result, None, None)
 
@@ -256,27 +266,47 @@ class Lasting:
         with self.lock, trying_to(f"work on the stage for the {action}"):
             self.check()
             if self._history is None:
-                raise PolicyError(f"{action} needs a workspace in the mode rw, copy or discard")
+                raise PolicyError(
+                    f"{action} needs a workspace in the mode rw, copy, live or discard"
+                )
             history = self._history
             try:
                 yield history
             finally:
                 self._end_if_unmounted()
 
+    @contextmanager
+    def _snapshots(self, action: str) -> Iterator[Timeline]:
+        """Those of a live workspace, which work while commands run."""
+        assert self._live
+        with self.lock, trying_to(f"work on the snapshots for the {action}"):
+            self.check()
+            yield self._live.timeline
+
     def diff(self, text: bool) -> list[Change] | str:
-        with self._staged("diff") as history:
+        with self._snapshots("diff") if self._live else self._staged("diff") as history:
             changes, lines = history.diff(text)
         return "".join(f"{line}\n" for line in lines) if text else changes
 
     def checkpoint(self, kill: bool) -> int:
+        if self._live:
+            with self._snapshots("checkpoint") as timeline:
+                return timeline.checkpoint()
         with self._staged("checkpoint") as history:
             return history.checkpoint(kill)
 
     def rollback(self, mark: int | None, kill: bool) -> None:
-        with self._staged("rollback") as history:
-            history.rollback(mark, kill)
+        if self._live:
+            with self._snapshots("rollback") as timeline:
+                timeline.rollback(mark)
+        else:
+            with self._staged("rollback") as history:
+                history.rollback(mark, kill)
 
     def commit(self, kill: bool) -> Commit:
+        if self._live:
+            with self._snapshots("commit") as timeline:
+                return Commit(timeline.commit(), None, [*map(printable, self._live.news())])
         if self._history is None:
             self.check()
             return Commit([], None, [])

@@ -21,6 +21,7 @@ from nsbox.result import Result
 
 if TYPE_CHECKING:
     from nsbox import wire
+    from nsbox.workspace.live import Live
     from nsbox.workspace.transaction import Transaction
 
 
@@ -105,7 +106,7 @@ def steps(
 
 def plan_with_workspace(
     blueprint: Blueprint, front: Front, stack: ExitStack
-) -> tuple[Prepared, Transaction | None]:
+) -> tuple[Prepared, Transaction | None, Live | None]:
     """Finishes what earlier runs left to do in the workspace first, as that can change the plan."""
     files, news, transaction = blueprint.policy.filesystem, [], None
     with blueprint.auditing_planted_links():
@@ -117,7 +118,12 @@ def plan_with_workspace(
         with trying_to(f"look for earlier stages of {workspace.real}"):
             work = stack.enter_context(closing(Pending(front.say)))
             news = work.catch_up(workspace.real)
-    prepared = blueprint.prepare()
+    live = None
+    if workspace and files.workspace_mode == "live":
+        from nsbox.workspace.live import Live
+
+        live = stack.enter_context(closing(Live(workspace.real, blueprint.policy, front.say)))
+    prepared = blueprint.prepare(live.place if live else None)
     if prepared.hold:
         stack.enter_context(prepared.hold)
     prepared.warnings[:0] = news
@@ -129,7 +135,7 @@ def plan_with_workspace(
         user = blueprint.supervisor().facts()["sandbox_user"]
         with trying_to(f"stage {workspace.real}"):
             transaction = Transaction(work, workspace.real, files, user)
-    return prepared, transaction
+    return prepared, transaction, live
 
 
 class _Run:
@@ -150,13 +156,13 @@ class _Run:
         supervisor = blueprint.supervisor()
         blueprint.admit(front.ask)
         with ExitStack() as stack:
-            transaction = None
+            transaction = live = None
             if known := (self._shelf or reserve.recent).unchanged(blueprint):
                 prepared, request = known
                 if prepared.hold:
                     stack.enter_context(prepared.hold)
             else:
-                prepared, transaction = plan_with_workspace(blueprint, front, stack)
+                prepared, transaction, live = plan_with_workspace(blueprint, front, stack)
                 request = blueprint.request(prepared)
             order = blueprint.order(prepared, self._argv, front.stdio(), self._own)
             shelf = self._shelf or (reserve.recent if prepared.plan["shares_nothing"] else None)
@@ -164,17 +170,17 @@ class _Run:
             outcome = (yield from self._use_prepared(stock, order)) if stock else None
             if outcome is None:
                 try:
-                    outcome = yield from self._launch(request, order, transaction)
+                    outcome = yield from self._launch(request, order, transaction, live)
                 except OverlayError:
                     assert transaction
                     transaction.overlay = False
-                    outcome = yield from self._launch(request, order, transaction)
+                    outcome = yield from self._launch(request, order, transaction, live)
             if stock:
                 stock.blueprint = blueprint
                 stock.fill()
-            settled = (
-                transaction.settle(outcome["ended_by"] == "violation") if transaction else None
-            )
+            violation = outcome["ended_by"] == "violation"
+            settled = transaction.settle(violation) if transaction else None
+            settled = live.finish(violation) if live else settled
         if transaction:
             prepared.enforced["workspace"] = "overlay" if transaction.overlay else "copy"
         streamed = front.streamed()
@@ -210,10 +216,16 @@ class _Run:
         return None
 
     def _launch(
-        self, request: wire.Request, order: wire.Order, transaction: Transaction | None
+        self,
+        request: wire.Request,
+        order: wire.Order,
+        transaction: Transaction | None,
+        live: Live | None,
     ) -> Generator[Connection, wire.Outcome, wire.Outcome]:
         blueprint, connection = self._blueprint, None
         self._id = new_id()
+        if live:
+            live.start(self._id, order["about"])
         try:
             stage = transaction.begin(self._id) if transaction else None
             plan: wire.Plan = {**request["plan"], "id": self._id, "stage": stage}

@@ -30,7 +30,7 @@ _AT_A_LIMIT = {
 _OTHER_ENDINGS = {
     "lifetime": "the sandbox reached the end of its lifetime",
     "disk_space": "the disk that holds the workspace's changes is nearly full; "
-    "NSBOX_STATE_DIR moves them to another",
+    "NSBOX_STATE_DIR moves a stage or a kept home to another",
     "host_tasks": "the command's processes took more of the host's threads than gVisor may have; "
     "--pids raises that",
     "path_length": "the command made a path longer than the kernel can open",

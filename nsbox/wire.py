@@ -133,6 +133,7 @@ class Plan(TypedDict):
     root: list[Op]
     masks: list[Op]
     hidden: list[bytes]  # in a staged workspace, whether or not they exist
+    watched: list[bytes]  # live binds whose disks the command must not fill
     show_cgroup: bool
     shares_nothing: bool  # no file or port of the user's, so its teardown concerns nobody
     stamp: str  # differs if the files that its binds show may have been replaced
@@ -183,6 +184,7 @@ class Job(TypedDict):
     isolated: bool
     lasting: bool
     hidden: list[bytes]
+    watched: list[bytes]
     moulded: bool  # then `root` is only what the mould has left to do
     own_network: bool
     network: Any

@@ -42,9 +42,9 @@ def _unlabelled(folder):
 
 
 def _natively(folder):
-    def prepare(effective, protected, original=plan.prepare):
+    def prepare(effective, *rest, original=plan.prepare):
         policy = replace(effective.policy, runtime="native")
-        return original(effective._replace(policy=policy), protected)
+        return original(effective._replace(policy=policy), *rest)
 
     return mock.patch.object(plan, "prepare", prepare)
 

@@ -42,8 +42,8 @@ class _Variant(Blueprint):
         super().__init__(effective)
         self._approved, self._prepare, self._files = batch._approved, prepare, files
 
-    def prepare(self) -> plan.Prepared:
-        shared = self._prepare()
+    def prepare(self, place: plan.Placing | None = None) -> plan.Prepared:
+        shared = plan.prepare(self.effective, (), place) if place else self._prepare()
         sandbox = shared.plan.copy()
         sandbox["root"] = sandbox["root"] + [
             ("file", os.fsencode(f"{WORKSPACE}/{path}"), content)

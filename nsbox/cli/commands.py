@@ -10,7 +10,7 @@ from nsbox import __version__, text
 from nsbox.cli.messages import REFUSED, say
 
 # Each subcommand's module, which is imported on use, and its name there.
-_COMMANDS = {"exec": ("execute", "command")}
+_COMMANDS = {"exec": ("execute", "command"), "dev": ("dev", "command")}
 _COMMANDS |= {name: ("named", name) for name in ("start", "stop", "ps", "clean")}
 _COMMANDS |= {name: (name, "command") for name in ("batch", "mcp", "learn")}
 _COMMANDS |= {
@@ -46,6 +46,7 @@ def _nsbox(ctx: click.Context) -> int:
 
     \b
     Examples:
+      nsbox dev
       nsbox exec -- id
       nsbox exec -w . -- make test
       nsbox exec --json --timeout 2 --memory 64m -- python3 -c 'print(6 * 7)'

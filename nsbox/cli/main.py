@@ -23,7 +23,7 @@ def _fill_standard_descriptors() -> None:
 
 
 def _dispatch(words: list[str]) -> int:
-    if words[:1] == ["exec"]:
+    if words[:1] in (["exec"], ["dev"]):
         from nsbox import client
 
         if not any(word.startswith(("--in", "--cgroup-parent", "--help")) for word in words):
@@ -34,7 +34,7 @@ def _dispatch(words: list[str]) -> int:
         gc.freeze()
         gc.enable()
         if (parsed := shortcut.parse(words[1:])) is not None:
-            status = running.execute(**parsed)
+            status = (running.execute if words[0] == "exec" else running.develop)(**parsed)
             client.stop_all()
             os._exit(status)  # nothing is buffered, and finalizing takes as long as a sandbox
     from nsbox.cli import commands

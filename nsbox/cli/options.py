@@ -6,7 +6,6 @@ from typing import Any
 
 import click
 
-from nsbox.policy import values
 from nsbox.policy.files import PROFILES
 from nsbox.policy.model import SETTINGS, Setting
 
@@ -16,7 +15,7 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def _option(setting: Setting) -> click.Option:
     shown = setting.default is not None and not setting.kind.repeated
     default = f" [default: {setting.kind.spell(setting.default)}]" if shown else ""
-    if setting.kind is values.BOOLEAN:
+    if setting.kind.is_switch:
         switch = f"{setting.flag}/--no-{setting.flag[2:]}"
         return click.Option([switch, setting.keyword], default=None, help=setting.help + default)
     return click.Option(

@@ -21,6 +21,7 @@ _PROFILES = {
     "agent": "Ceilings of 2 CPUs, 2g, 10 minutes, 500 pids, 4096 files and 10m of output.",
     "build": "Room for real compiles: 4 CPUs, 8g, an hour and a large /tmp.",
     "judge": "No new processes, tight limits, and a stack as large as the memory.",
+    "dev": "Work in a project: live at its own path, with undo and most of the host's room.",
 }
 
 

@@ -1,7 +1,8 @@
-"""What `nsbox exec` does, once its command line has been read."""
+"""What `nsbox exec` and `nsbox dev` do, once their command line has been read."""
 
 from __future__ import annotations
 
+import os
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -12,7 +13,9 @@ from nsbox.blueprint import Blueprint
 from nsbox.cli.messages import say
 from nsbox.cli.result_file import ResultFile
 from nsbox.cli.session import Session
+from nsbox.errors import PolicyError
 from nsbox.plan import shares
+from nsbox.plan.paths import within
 from nsbox.policy import layers
 from nsbox.policy.model import SETTINGS
 from nsbox.result import Result
@@ -26,6 +29,7 @@ def execute(
     verbose: bool = False,
     tool: str | None = None,
     approve: tuple[str, ...] = (),
+    base: str | None = None,
     **given: Any,
 ) -> int:
     argv = plan.arguments(words)
@@ -33,7 +37,7 @@ def execute(
     if session.has_terminal:
         given["env"] = ("TERM", *given.get("env", ()))
     if inside_of is None:
-        effective = layers.resolve(given, flags=True, interactive=session.interactive)
+        effective = layers.resolve(given, flags=True, interactive=session.interactive, base=base)
         blueprint = Blueprint(effective, tool, approve)
     else:
         from nsbox.cli import inside
@@ -65,6 +69,23 @@ def execute(
         session.pass_on_interrupt()
     # Like any command whose output could not be written, this one has then not succeeded.
     return result.exit_code or int(session.lost_output)
+
+
+def develop(words: tuple[str, ...] = (), **given: Any) -> int:
+    """`nsbox dev`."""
+    if "inside_of" in given:
+        raise PolicyError("--in cannot go with dev; use nsbox exec --in")
+    if "workspace" not in given and within(os.path.realpath(os.path.expanduser("~")), os.getcwd()):
+        raise PolicyError(
+            "this folder holds your home, with its keys; enter a project, or insist with -w ."
+        )
+    return execute(words or _shell(), base="dev", **{"workspace": ".", **given})
+
+
+def _shell() -> tuple[str, ...]:
+    """The user's, if the sandbox has it. Only the sandbox can tell, as it may have an image."""
+    code = 'for s in "$0" "${0##*/}" bash sh; do s=$(command -v "$s") && SHELL=$s exec "$s"; done'
+    return "/bin/sh", "-c", code, os.environ.get("SHELL") or "bash"
 
 
 def _messages(finished: runner.Finished, verbose: bool) -> Iterator[str]:

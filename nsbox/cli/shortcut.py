@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from nsbox.policy import values
 from nsbox.policy.model import SETTINGS
 
 _SWITCHES = {"--json": "as_json", "-v": "verbose", "--verbose": "verbose"}
@@ -17,7 +16,7 @@ def parse(words: list[str]) -> dict[str, Any] | None:
     switches = {flag: (name, True) for flag, name in _SWITCHES.items()}
     single, repeated = dict(_SINGLE), dict(_REPEATED)
     for each in SETTINGS.values():
-        if each.kind is values.BOOLEAN:
+        if each.kind.is_switch:
             switches[each.flag] = each.keyword, True
             switches[f"--no-{each.flag[2:]}"] = each.keyword, False
         else:

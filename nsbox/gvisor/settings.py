@@ -11,7 +11,7 @@ HONOURED = frozenset(
     """
     level runtime
     workspace workspace_mode read_only read_write hidden protected python image rootfs tmpfs noexec
-    sync max_file_size max_total_size max_inodes
+    same_path sync max_file_size max_total_size max_inodes
     env env_mode pass_env cwd uid gid hostname allow_fork allow_exec
     timeout cpu_time cpus cpuset memory memory_reservation pids open_files io_bandwidth iops
     stack max_output pad_time limit_fallback cgroup_parent

@@ -1,5 +1,7 @@
 """Watching how much a sandbox has written, in its tmpfs mounts and the workspace's stage.
 
+Of a live workspace or a kept home, only the room that is left on its disk is watched.
+
 No unprivileged quota exists for a folder on disk, so init counts. It can enter the folders that
 the command has closed, and a slow count delays no other sandbox.
 """
@@ -12,7 +14,7 @@ import stat
 import time
 
 from nsbox.launcher import trees
-from nsbox.linux.paths import open_beneath
+from nsbox.linux.paths import open_beneath, open_exact
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,12 +38,14 @@ class Quota:
         self._baseline = job["stage"]["baseline"] if job["stage"] else (0, 0)
         self._in_scratch_at_start = _used(scratch)
         self._staged = 0, 0
-        self._disk_at_start = self._disk_at_count = _used([] if stage is None else [stage])
+        self._disk_at_count = _used([] if stage is None else [stage])
+        self._watched = [open_exact(path) for path in job["watched"]]
+        self._used_at_start = [_used([disk])[0] for disk in self._disks()]
         self._count: Iterator[None] | None = None
         self._pause_until, self._recount_at = 0.0, time.monotonic() + _RECOUNT
         room = sum(info.f_blocks * info.f_frsize for info in map(os.fstatvfs, scratch))
         size, entries = self._most
-        self._active = stage is not None or entries is not None or room > (size or room)
+        self._active = bool(self._disks()) or entries is not None or room > (size or room)
 
     @property
     def pause(self) -> float:
@@ -56,7 +60,9 @@ class Quota:
         """The limit that the command has passed, if any."""
         if not self._active:
             return None
-        verdict = self._check_stage(self._stage, final) if self._stage is not None else None
+        verdict = self._check_disks()
+        if not verdict and self._stage is not None:
+            verdict = self._check_stage(self._stage, final)
         verdict = verdict or self._passed(self._staged)
         self._active = verdict is None or self._lasting
         if self._lasting:
@@ -64,9 +70,20 @@ class Quota:
                 if most is not None:
                     allowed = most + _MARGIN * (1 - index) if verdict else self._excess[index]
                     self._excess[index] = max(0, min(used - most, allowed))
-            if verdict == "disk_space" and self._stage is not None:
-                self._disk_at_start = _used([self._stage])
+            if verdict == "disk_space":
+                self._used_at_start = [_used([disk])[0] for disk in self._disks()]
         return verdict
+
+    def _disks(self) -> list[int]:
+        return self._watched + ([] if self._stage is None else [self._stage])
+
+    def _check_disks(self) -> str | None:
+        for index, disk in enumerate(self._disks()):
+            info = os.fstatvfs(disk)
+            low = info.f_blocks and info.f_bavail * info.f_frsize < RESERVE + _MARGIN
+            if low and _used([disk])[0] > self._used_at_start[index] + (1 << 20):
+                return "disk_space"
+        return None
 
     def _use(self, staged: tuple[int, int]) -> list[int]:
         scratch = _used(self._scratch)
@@ -80,10 +97,7 @@ class Quota:
         return None
 
     def _check_stage(self, stage: int, final: bool) -> str | None:
-        info, disk, now = os.fstatvfs(stage), _used([stage]), time.monotonic()
-        low = info.f_blocks and info.f_bavail * info.f_frsize < RESERVE + _MARGIN
-        if low and disk[0] > self._disk_at_start[0] + (1 << 20):
-            return "disk_space"
+        disk, now = _used([stage]), time.monotonic()
         # The disk's growth is cheap to read, and says when a count might find too much.
         growth = [disk[index] - self._disk_at_count[index] for index in (0, 1)]
         estimate = self._staged[0] + growth[0], self._staged[1] + growth[1]

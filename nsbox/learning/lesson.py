@@ -37,8 +37,8 @@ class Lesson(Blueprint):
         self.mounts: list[bytes] = []
         super().__init__(effective, None, approve, self.uses.hear)
 
-    def prepare(self) -> plan.Prepared:
-        prepared = super().prepare()
+    def prepare(self, place: plan.Placing | None = None) -> plan.Prepared:
+        prepared = super().prepare(place)
         base = prepared.plan
         assert base["command"]["filter"]
         recorded = base.copy()

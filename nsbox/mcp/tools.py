@@ -189,7 +189,7 @@ class Tools:
         return Reply("\n".join([status, wording.page(body, given.offset), *notes]), failed)
 
     def _need_stage(self) -> None:
-        if not (self._box.has_workspace and self._box.workspace_mode in STAGED):
+        if not (self._box.has_workspace and self._box.workspace_mode in (*STAGED, "live")):
             raise PolicyError(
                 f"This tool has nothing to do. {wording.when_changes_land(self._box)}"
             )
@@ -222,6 +222,8 @@ class Tools:
         commit = await self._box.commit(kill=given.kill)
         applied = [each for each in commit.changes if each.applied]
         lines = [f"Applied {len(applied)} of {len(commit.changes)} changes to the real folder."]
+        if self._box.workspace_mode == "live":
+            lines = ["The real folder had these changes already; `diff` now starts from here."]
         lines += [wording.clip(wording.changes(applied), wording.ROOM // 2)]
         lines += map(wording.note, filter(None, [commit.apply_error, *commit.warnings[:10]]))
         if len(applied) < len(commit.changes):

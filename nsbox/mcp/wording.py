@@ -23,6 +23,8 @@ _FLAGS = "[Only the user can change the sandbox's flags, by restarting nsbox.]"
 _WHEN = {
     "rw": "Changes to the workspace reach the user's real folder when you call `commit`, and when "
     "the session ends. Until then `rollback` undoes them.",
+    "live": "The workspace is the user's real folder: each change is there at once, and the user "
+    "may be editing it too. `rollback` restores an earlier state, and would undo their edits too.",
     "direct": "The workspace is the user's real folder: each change is there at once and cannot be "
     "rolled back, and the user may be editing it too.",
     "discard": "Changes to the workspace never reach the user's real folder.",

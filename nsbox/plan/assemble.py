@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import resource
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import msgspec
@@ -16,6 +16,7 @@ from nsbox.linux.process import NAMESPACES
 from nsbox.plan import environment, guards, label, network, system
 from nsbox.plan.paths import rebase, within
 from nsbox.plan.shares import Shares
+from nsbox.plan.tree import Tree
 from nsbox.policy import values
 from nsbox.policy.layers import Effective
 from nsbox.policy.model import Policy
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 _HARD_OPEN_FILES = 4096
 _PAGE = 4096
+# Adds to the tree, the shares and the environment what a workspace's git repositories need.
+Placing = Callable[[Tree, Shares, dict[str, str]], None]
 
 
 class Prepared(NamedTuple):
@@ -55,15 +58,17 @@ def arguments(command: object) -> list[bytes]:
         raise PolicyError(f"command: {error}") from None
 
 
-def prepare(effective: Effective, protected: Sequence[str] = ()) -> Prepared:
+def prepare(
+    effective: Effective, protected: Sequence[str] = (), place: Placing | None = None
+) -> Prepared:
     """`protected` are host files that the command must not be able to change."""
     if not calls.SUPPORTED:
         raise SetupError("nsbox needs Linux and a 64-bit Python on x86-64 or aarch64")
     with trying_to("plan the sandbox"):
-        return _prepare(effective, protected)
+        return _prepare(effective, protected, place)
 
 
-def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
+def _prepare(effective: Effective, protected: Sequence[str], place: Placing | None) -> Prepared:
     policy = effective.policy
     process, files, level = policy.process, policy.filesystem, policy.level
     image = runsc = None
@@ -97,6 +102,7 @@ def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
         "root": [],
         "masks": [],
         "hidden": [],
+        "watched": [],
         "show_cgroup": False,
         "shares_nothing": False,
         "stamp": "",
@@ -123,7 +129,7 @@ def _prepare(effective: Effective, protected: Sequence[str]) -> Prepared:
     }
     if level:
         trusted = [*protected, *effective.files, *filter(None, [policy.images.allowed_signers])]
-        _add_root(plan, policy, shares, access, threads, env, trusted)
+        _add_root(plan, policy, shares, access, threads, env, trusted, place)
         filters = _filters(policy, shares)
         if not runsc:
             plan["command"]["filter"] = chain.with_one_id(policy, compiler.compile_chain(filters))
@@ -169,7 +175,7 @@ def _stamp(
     guarded = sum(op[0] in ("pin", "freeze", "mask") for op in plan["root"]) > 1  # /proc/sys
     if guarded or policy.filesystem.hidden or any(shown.staged for shown in shares.shown):
         return None
-    if plan["network"] and policy.network.publish:
+    if plan["watched"] or (plan["network"] and policy.network.publish):
         return None
     return _identify([*filter(None, [rootfs]), *(shown.source for shown in shares.shown)])
 
@@ -225,6 +231,7 @@ def _add_root(
     threads: int | None,
     env: dict[str, str],
     protected: list[str],
+    place: Placing | None,
 ) -> None:
     files, process = policy.filesystem, policy.process
     # One page over, so that the mount does not stop the write that shows the limit was passed.
@@ -248,6 +255,9 @@ def _add_root(
 
         python.expose(files.python, tree, shares, env)
     shares.place_binds(tree)
+    if place:
+        place(tree, shares, env)
+    shares.link_workspace(tree)
     masks = guards.place(shares, tree, protected)
     plan["root"] = tree.operations()
     plan["masks"] = [("mask", os.fsencode(path)) for path in [*system.proc_masks(), *masks]]
@@ -257,13 +267,14 @@ def _add_root(
         names = [os.path.join(os.path.realpath(folder), name) for folder, name in pairs]
         inside = [*masks, *(rebase(name, top, dest) for name in names if within(name, top))]
         plan["hidden"] = [os.fsencode(path) for path in inside if path.startswith(f"{dest}/")]
+    plan["watched"] = [os.fsencode(tree.resolve(path)) for path in shares.watched]
     plan["show_cgroup"] = tree.mount_over("/sys/fs/cgroup") is None
 
 
 def _filters(policy: Policy, shares: Shares) -> Chain:
     writable = [shown for shown in shares.shown if shown.writable]
     staged = [shown for shown in writable if shown.staged]
-    return chain.for_policy(policy, bool(staged), setgid=staged == writable)
+    return chain.for_policy(policy, bool(staged or shares.watched), setgid=staged == writable)
 
 
 def _required(effective: Effective) -> frozenset[str]:

@@ -33,7 +33,7 @@ def place(shares: Shares, tree: Tree, protected: Sequence[str]) -> list[str]:
         locked = []
         if shown.writable:
             _make_own_folders(shown.source, own)
-            locked = frozen + ([] if shown.staged else _live_dangers(shown, shares.warnings))
+            locked = frozen + ([] if shown.staged else _live_dangers(shown, shares))
         for path, kind in sorted(_guards(shown, tree, locked, own + hidden).items()):
             tree.follow_with(shown.dest, kind, rebase(path, shown.source, shown.dest))
     vacant = [path for path in masks if tree.is_free(tree.resolve(path))]
@@ -101,11 +101,13 @@ def _guards(shown: Shown, tree: Tree, frozen: list[Trace], hidden: list[Trace]) 
     }
 
 
-def _live_dangers(shown: Shown, warnings: list[str]) -> list[Trace]:
+def _live_dangers(shown: Shown, shares: Shares) -> list[Trace]:
     """What a live bind has to keep read-only, where a stage would simply not apply it."""
+    warnings = shares.warnings
     if shown.source in _import_folders():
         warnings.append(f"the command can plant modules in {shown.source}, which is on sys.path")
-    privileged = list(setid.privileged_files(shown.source))
+    if (privileged := shares.privileged.get(shown.source)) is None:
+        privileged = list(setid.privileged_files(shown.source))
     if shown.source in privileged:
         raise PolicyError(
             f"cannot make {shown.source} writable: it is a setuid, setgid or capable "

@@ -87,7 +87,10 @@ class Shares:
         self.shown: list[Shown] = []
         self.warnings: list[str] = []
         self.workspace = workspace_of(files)
-        self.workspace_dest = self.workspace.real if self.workspace and level < 2 else WORKSPACE
+        same_path = self.workspace and (level < 2 or files.same_path)
+        self.workspace_dest = self.workspace.real if self.workspace and same_path else WORKSPACE
+        self.privileged: dict[str, list[str]] = {}  # of the binds that have been searched already
+        self.watched: list[str] = []  # sandbox paths whose disks must keep some room
         rootfs = _folder("rootfs", files.rootfs, files)
         self.rootfs = Rootfs(rootfs.real, stored=bool(files.image)) if rootfs else None
         self.frozen = [rootfs] if rootfs else []
@@ -95,9 +98,19 @@ class Shares:
     def place_workspace(self, tree: Tree) -> None:
         if self.workspace:
             mode = self.files.workspace_mode
+            self.watched += [self.workspace_dest] if mode == "live" else []
             self.show(
                 tree, Shown(self.workspace, self.workspace_dest, mode != "ro", mode in STAGED)
             )
+
+    def link_workspace(self, tree: Tree) -> None:
+        """Let its other path lead to it. After all else is placed, as it needs a free one."""
+        if self.workspace and self.files.same_path is not False:
+            at_host_path = self.workspace_dest != WORKSPACE
+            path = WORKSPACE if at_host_path else self.workspace.real
+            parent, name = os.path.split(path)
+            if tree.is_free(os.path.join(tree.resolve(parent), name)):
+                tree.add("link", path, os.fsencode(self.workspace_dest))
 
     def place_binds(self, tree: Tree) -> None:
         wanted = []

@@ -13,7 +13,7 @@ from nsbox.policy.documents import Document, Place, load
 from nsbox.policy.model import CEILINGS, HOST_WIDE, SECTIONS, SETTINGS, Setting
 
 VERSION = 1
-PROFILES = "default", "strict", "agent", "build", "judge"
+PROFILES = "default", "strict", "agent", "build", "judge", "dev"
 _UNSECTIONED = [setting.key for setting in SETTINGS.values() if not setting.section]
 _TOP = ["$schema", "version", "extends", *_UNSECTIONED, *SECTIONS, "ceilings", "allow_level_0"]
 _LONGEST_CHAIN = 32

@@ -21,7 +21,7 @@ from nsbox.policy.values import Tmpfs
 _NONE_IS_ZERO = "memory_reservation", "pad_time"
 WALLS = "runtime", "apparmor", "selinux"  # which no file can take down once a source has set them
 # Nobody has chosen these profiles' limits one by one, so they fall back as the defaults do.
-_PRESET_LIMITS = "profile default", "profile agent", "profile build"
+_PRESET_LIMITS = "profile default", "profile agent", "profile build", "profile dev"
 _AS_LEVEL_0 = ("workspace_mode", "direct"), ("runtime", "native")
 
 
@@ -44,12 +44,20 @@ class Effective(NamedTuple):
     mandated: frozenset[str] = frozenset()  # those that never do: the administrator's ceilings
 
 
-def resolve(given: Mapping[str, Any], flags: bool = False, interactive: bool = False) -> Effective:
-    """`given` holds settings and maybe a `policy`. `flags`: it is from the command line."""
+def resolve(
+    given: Mapping[str, Any],
+    flags: bool = False,
+    interactive: bool = False,
+    base: str | None = None,
+) -> Effective:
+    """`given` holds settings and maybe a `policy`, which comes on top of the profile `base`.
+
+    `flags`: they are from the command line.
+    """
     try:
         layers = files.configuration()
-        if given.get("policy") is not None:
-            layers += files.policy(given["policy"])
+        for policy in base, given.get("policy"):
+            layers += files.policy(policy) if policy is not None else []
         return combine([*layers, direct_layer(given, flags)], interactive)
     except FileNotFoundError:
         raise PolicyError("a path is relative, and the current folder is gone") from None
@@ -253,7 +261,8 @@ class Merger:
         direct = values["workspace"] and values["workspace_mode"] == "direct"
         if direct and values["protected"]:
             self.conflict("protected", "workspace_mode", "a live bind withholds nothing")
-        live = "read_write" if values["read_write"] else "workspace_mode" if direct else None
+        at_once = values["workspace"] and values["workspace_mode"] in ("live", "direct")
+        live = "read_write" if values["read_write"] else "workspace_mode" if at_once else None
         for keyword in {"max_total_size", "max_inodes"} & asked:
             if live and values[keyword] is not None:
                 self.conflict(keyword, live, "it cannot cover a live bind")

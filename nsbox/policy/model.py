@@ -42,10 +42,17 @@ class Filesystem(_Section, frozen=True):
     workspace_mode: Annotated[
         str,
         About(
-            values.choice("rw", "copy", "direct", "ro", "discard"),
-            "How changes reach the workspace: at the end (rw, copy), at once (direct) or never.",
+            values.choice("rw", "copy", "live", "direct", "ro", "discard"),
+            "When changes reach the folder: at the end (rw, copy), at once (live, direct) or never.",
         ),
     ] = "rw"
+    same_path: Annotated[
+        bool | None,
+        About(
+            values.OPTIONAL_BOOLEAN,
+            "Show the workspace at its host path. Unset, that is a link; false, it is not there.",
+        ),
+    ] = None
     read_only: Annotated[
         tuple[Share, ...],
         About(values.SHARES, "A host path to show read-only.", ("--ro",)),
@@ -105,7 +112,8 @@ class Filesystem(_Section, frozen=True):
 
     @property
     def has_live_bind(self) -> bool:
-        return bool(self.read_write or (self.workspace and self.workspace_mode == "direct"))
+        live = self.workspace and self.workspace_mode in ("live", "direct")
+        return bool(self.read_write or live)
 
 
 class Process(_Section, frozen=True):
@@ -190,7 +198,7 @@ class Resources(_Section, frozen=True):
     ] = None
     memory: Annotated[
         int | None,
-        About(values.size(_MIB), "Memory of all processes and tmpfs files together. No swap."),
+        About(values.MEMORY, "Memory of all processes and tmpfs files together. No swap."),
     ] = 512 * _MIB
     memory_reservation: Annotated[
         int | None,

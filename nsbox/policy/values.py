@@ -18,6 +18,7 @@ from nsbox import text
 Parser = Callable[[Any, str], Any]
 
 _NUMBER = re.compile(r"([-+]?(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30}))\s*([a-z]*)", re.ASCII)
+_PERCENTAGE = re.compile(r"\s*([0-9]{1,3}(?:\.[0-9]{1,9})?)\s*%\s*")
 _BYTES = {"": 1, "b": 1} | {
     letter + suffix: 1024**power
     for power, letter in enumerate("kmgt", 1)
@@ -32,6 +33,11 @@ class Kind(NamedTuple):
     schema: dict[str, Any]  # JSON Schema
     repeated: bool = False  # its flag can be repeated, and later sources add to earlier ones
     spell: Callable[[Any], Any] = msgspec.to_builtins  # back to what a file would hold
+
+    @property
+    def is_switch(self) -> bool:
+        """Whether its flag takes no value, and has a form with --no-."""
+        return not self.metavar
 
 
 class Share(msgspec.Struct, frozen=True):
@@ -114,7 +120,36 @@ def count(least: int, most: int) -> Kind:
 TIME = _quantity(
     "a time such as 30, 500ms or 2m, or none", "TIME", _SECONDS, (0.001, 1e9), text.seconds, False
 )
-CPUS = _quantity("a number such as 0.5 or 2, or none", "N", {"": 1}, (0.01, 8192), float, False)
+
+
+def _or_share(kind: Kind, of_host: Callable[[float], float]) -> Kind:
+    """The same kind, but a percentage of what the host has is taken too."""
+
+    def parse(value: Any, base: str) -> Any:
+        if isinstance(value, str) and (match := _PERCENTAGE.fullmatch(value)):
+            if not 0 < float(match[1]) <= 100:
+                raise expected("a percentage above 0 and up to 100", value)
+            value = of_host(float(match[1]) / 100)
+        return kind.parse(value, base)
+
+    pattern = f"{kind.schema['pattern']}|^{_PERCENTAGE.pattern}$"
+    return kind._replace(parse=parse, schema={**kind.schema, "pattern": pattern})
+
+
+def _of_memory(share: float) -> int:
+    mebibytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") >> 20
+    return max(1, int(share * mebibytes)) << 20
+
+
+def _of_cpus(share: float) -> float:
+    return max(0.01, round(share * len(os.sched_getaffinity(0)), 2))
+
+
+MEMORY = _or_share(size(1 << 20), _of_memory)
+CPUS = _or_share(
+    _quantity("a number such as 0.5 or 2, or none", "N", {"": 1}, (0.01, 8192), float, False),
+    _of_cpus,
+)
 
 
 _STACK_SIZE = size(64 << 10)
@@ -247,7 +282,7 @@ def _env(value: Any, base: str) -> dict[str, str]:
     return found
 
 
-_TMPFS_SIZE = size(4096)
+_TMPFS_SIZE = _or_share(size(4096), _of_memory)
 
 
 def _tmpfs(value: Any, base: str) -> dict[str, dict[str, Any]]:
@@ -427,6 +462,7 @@ _TMPFS_SCHEMA = {
 }
 
 BOOLEAN = Kind(boolean, "", {"type": "boolean"})
+OPTIONAL_BOOLEAN = optional(boolean, "")._replace(schema={"type": ["boolean", "null"]})
 FOLDER = optional(host_path, "DIR")
 FILE = optional(host_path, "FILE")
 IMAGE = optional(_image, "NAME")

@@ -22,7 +22,7 @@ _FILE_TASK_CALLS = (
 
 
 def for_policy(policy: Policy, staged: bool = False, setgid: bool = False) -> Chain:
-    """`staged`: the workspace's changes go to a disk whose use is only polled.
+    """`staged`: the command writes to a disk whose use is only polled.
 
     `setgid`: no write reaches the host before that bit is stripped from files, so it is allowed.
     """

@@ -198,6 +198,7 @@ class Box:
             "root": [*root, *plan["masks"]],
             "moulded": self._moulded,
             "hidden": plan["hidden"],
+            "watched": plan["watched"],
             "stage": plan["stage"],
             "quota": (plan["limits"]["max_total_size"], plan["limits"]["max_inodes"]),
             "command": plan["command"],

@@ -1,0 +1,68 @@
+"""A live workspace's part in a sandbox: the command writes to the folder itself.
+
+Before it starts, `undo` takes a snapshot. Meanwhile `gitlive` keeps it from planting code for the
+host's git. Afterwards nothing is applied or rolled back, as someone may be editing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from nsbox.errors import trying_to
+from nsbox.policy.model import Policy
+from nsbox.workspace.gitlive import Repositories
+from nsbox.workspace.transaction import Settled
+from nsbox.workspace.undo import Timeline
+
+if TYPE_CHECKING:
+    from nsbox.plan.shares import Shares
+    from nsbox.plan.tree import Tree
+
+
+class Live:
+    def __init__(self, workspace: str, policy: Policy, say: Callable[[str], None]) -> None:
+        self._workspace = workspace
+        with trying_to(f"take a snapshot of {workspace}"):
+            self.timeline = Timeline(workspace, policy, say)
+        try:
+            with trying_to(f"protect the git repositories in {workspace}"):
+                self._git = Repositories(workspace, self.timeline.found.repositories, policy, say)
+        except BaseException:
+            self.timeline.close()
+            raise
+
+    def place(self, tree: Tree, shares: Shares, env: dict[str, str]) -> None:
+        """Its part of the plan, once the workspace and the binds are in the tree."""
+        shares.warnings += self.timeline.warnings
+        shares.privileged[self._workspace] = self.timeline.found.privileged
+        self._git.place(tree, shares, env)
+
+    def start(self, run_id: str, about: dict[str, Any]) -> None:
+        """Just before the sandbox is made. `about` describes its command, with secrets masked."""
+        with trying_to(f"take a snapshot of {self._workspace}"):
+            self.timeline.start(run_id, about)
+        with trying_to(f"protect the git repositories in {self._workspace}"):
+            self._git.start()
+
+    def news(self) -> list[str]:
+        """In a lasting sandbox, after each command. The host then has its commits."""
+        with trying_to(f"protect the git repositories in {self._workspace}"):
+            return self._git.catch_up(self.timeline.repositories_now)
+
+    def finish(self, violation: bool) -> Settled:
+        """Once the sandbox is gone."""
+        with trying_to(f"protect the git repositories in {self._workspace}"):
+            error, warnings = self._git.finish(self.timeline.repositories_now, violation)
+        with trying_to(f"record the end of the run in {self._workspace}"):
+            changes, offer = self.timeline.finish()
+        if violation and offer:
+            warnings.append(f"nothing was rolled back, as someone may be editing; {offer}")
+        return Settled(changes, error, tuple(warnings))
+
+    def close(self) -> None:
+        """Always, also without `start` or `finish`."""
+        try:
+            self._git.close()
+        finally:
+            self.timeline.close()
