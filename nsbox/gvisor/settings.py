@@ -11,8 +11,8 @@ HONOURED = frozenset(
     """
     level runtime
     workspace workspace_mode read_only read_write hidden protected python image rootfs tmpfs noexec
-    same_path sync max_file_size max_total_size max_inodes
-    env env_mode pass_env cwd uid gid hostname allow_fork allow_exec
+    same_path sync undo_size toolchains keep_home max_file_size max_total_size max_inodes
+    env env_file env_mode pass_env git_identity cwd uid gid hostname allow_fork allow_exec
     timeout cpu_time cpus cpuset memory memory_reservation pids open_files io_bandwidth iops
     stack max_output pad_time limit_fallback cgroup_parent
     network allow_hosts deny_hosts allow_ports deny_ports allow_private deny_ranges max_connections

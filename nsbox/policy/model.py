@@ -77,6 +77,18 @@ class Filesystem(_Section, frozen=True):
             values.BOOLEAN, "Have the workspace's changes on the disk before they count as applied."
         ),
     ] = True
+    undo_size: Annotated[
+        int | None,
+        About(values.size(0), "The room for a live workspace's snapshots. The oldest go first."),
+    ] = 2048 * _MIB
+    toolchains: Annotated[
+        bool,
+        About(values.BOOLEAN, "Show what your PATH leads to, read-only, and your locale."),
+    ] = False
+    keep_home: Annotated[
+        bool,
+        About(values.BOOLEAN, "Keep the sandbox's home on disk, one for each workspace."),
+    ] = False
     python: Annotated[
         str | None,
         About(values.INTERPRETER, "A Python to show, with its virtualenv, and put first on PATH."),
@@ -126,6 +138,10 @@ class Process(_Section, frozen=True):
             level_0=True,
         ),
     ] = {}
+    env_file: Annotated[
+        tuple[str, ...],
+        About(values.FILES, "A file of variables, as Docker or dotenv reads it.", level_0=True),
+    ] = ()
     env_mode: Annotated[
         str,
         About(
@@ -142,6 +158,10 @@ class Process(_Section, frozen=True):
             level_0=True,
         ),
     ] = ()
+    git_identity: Annotated[
+        bool,
+        About(values.BOOLEAN, "Give git your name, e-mail and global ignore file."),
+    ] = False
     cwd: Annotated[
         str | None,
         About(values.SANDBOX_FOLDER, "Where to start, in the sandbox.", level_0=True),
