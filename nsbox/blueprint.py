@@ -16,7 +16,7 @@ from nsbox.policy import describe, values
 from nsbox.policy.layers import Effective, cite
 from nsbox.policy.model import SETTINGS, Policy
 from nsbox.result import Violation
-from nsbox.seccomp import chain, compiler
+from nsbox.seccomp import cache, chain
 from nsbox.text import printable
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ class Blueprint:
         sandbox = prepared.plan
         if lasting:
             sandbox = {**sandbox, "command": sandbox["command"].copy()}
-            sandbox["command"]["task_filter"] = compiler.compile_chain(chain.for_file_tasks())
+            sandbox["command"]["task_filter"] = cache.compiled(chain.for_file_tasks())[0]
         if self._document is None:
             self._document = describe.as_document(self.effective)
             self._document["process"]["env"] = dict.fromkeys(policy.process.env, "***")

@@ -7,6 +7,7 @@ sequence serves a blocking call, asyncio, and many runs in one thread.
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -18,6 +19,7 @@ from nsbox.client import Connection
 from nsbox.errors import OverlayError, SetupError, trying_to
 from nsbox.plan import Prepared, shares
 from nsbox.result import Result
+from nsbox.text import printable
 
 if TYPE_CHECKING:
     from nsbox import wire
@@ -62,6 +64,10 @@ class Front:
 
     def say(self, message: str) -> None:
         """Tell the user something at once. It is in the result too, if it still matters then."""
+
+    def warn(self, message: str) -> None:
+        """The same for what a program has to hear before its command starts."""
+        warnings.warn(f"nsbox: {printable(message)}", RuntimeWarning, stacklevel=1)
 
 
 class Finished(NamedTuple):
@@ -164,6 +170,8 @@ class _Run:
             else:
                 prepared, transaction, live = plan_with_workspace(blueprint, front, stack)
                 request = blueprint.request(prepared)
+            for warning in prepared.urgent:
+                front.warn(warning)
             order = blueprint.order(prepared, self._argv, front.stdio(), self._own)
             shelf = self._shelf or (reserve.recent if prepared.plan["shares_nothing"] else None)
             stock = shelf.stock(supervisor, prepared, request) if shelf and front.captures else None

@@ -443,6 +443,11 @@ def test_the_warning_comes_first_and_its_advice_works(repo, mode):
 def test_python_is_warned_before_the_command_starts(repo):
     with pytest.warns(RuntimeWarning, match="git tracks the hidden"):
         nsbox.Sandbox(workspace=repo, **HIDE).close()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(RuntimeWarning, match="git tracks the hidden"):
+            nsbox.run("touch ran", workspace=repo, workspace_mode="direct", **HIDE)
+    assert not (repo / "ran").exists()
 
 
 def test_there_is_no_warning_where_hiding_cannot_become_a_change(repo):

@@ -1,17 +1,30 @@
 """What nsbox's own processes hold, and what they store, gives a command no way to the host."""
 
 import json
-import marshal
 import os
 import subprocess
+import sys
 
+import msgspec
 import pytest
-from support import MIB, PATIENCE, call, cli, eventually, output, own_python, sh
+from support import (
+    MIB,
+    PATIENCE,
+    call,
+    cli,
+    eventually,
+    need,
+    output,
+    outside,
+    own_python,
+    sh,
+)
 
 import nsbox
 from nsbox.channel import close_all
 from nsbox.launcher import quota, root, trees
 from nsbox.named import survey
+from nsbox.seccomp import bpf
 
 TOUCH = "import os; os.utime('/proc/self/exe')"
 TRY = """
@@ -99,15 +112,21 @@ def test_inits_descriptors_lead_nowhere(workspace):
         assert box.run(["true"], cwd="/proc/self/cwd/tmp").ok
 
 
-def test_no_stored_file_decides_a_filter(state, probe):
-    """Release 0.1.0 kept a cache, which a run with another state folder could write."""
-    attack = "exec", "--ro", f"{probe}:/probe", "/probe", "calls", call("unshare", 0x10000000)
-    assert cli(*attack).stdout == "EPERM\n"
-    stored = [path for path in state.rglob("*") if path.is_file()]
-    assert {path.parent.name for path in stored} == {"audit"}
-    (state / "filters").mkdir(0o700)
-    (state / "filters" / "any").write_bytes(marshal.dumps((b"", b"")))
-    assert cli(*attack).stdout == "EPERM\n"
+def test_a_sandbox_that_can_write_the_cache_decides_no_filter(state, probe, tmp_path):
+    def attempt(before=""):
+        code = f"{before}\nfrom nsbox.cli.main import main; main()"
+        argv = "exec", "--ro", f"{probe}:/probe", "/probe", "calls", call("unshare", 0x10000000)
+        return outside([sys.executable, "-c", code, *argv])
+
+    assert attempt() == "EPERM"
+    need(entries := list(state.glob("cache/filter-*")), "this user has no kernel keyring")
+    (entry,) = entries
+    allow_all = bpf.pack([(bpf.RETURN, 0, 0, bpf.ALLOW)])
+    forged = entry.read_bytes()[:32] + msgspec.msgpack.encode([allow_all, b""])
+    elsewhere = {**os.environ, "NSBOX_STATE_DIR": str(tmp_path / "other")}
+    cli("exec", "--rw", state, "tee", entry, input=forged, text=False, env=elsewhere)
+    unsealed = f"from nsbox import sealed; sealed.load = lambda _: open('{entry}', 'rb').read()"
+    assert (attempt(unsealed), attempt()) == ("ok", "EPERM")
 
 
 def test_reading_and_writing_files_is_filtered_whatever_the_whitelist():

@@ -65,6 +65,9 @@ class Session(Front):
             self._said.add(message)
             say(message)
 
+    def warn(self, message: str) -> None:
+        self.say(message)
+
     def ask(self, question: str) -> bool | None:
         return ask(question)
 

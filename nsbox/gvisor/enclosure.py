@@ -11,7 +11,7 @@ from nsbox.gvisor import bundle, filters, settings
 from nsbox.linux import kernelfs
 from nsbox.plan import shares, system
 from nsbox.plan.paths import trace, within
-from nsbox.seccomp.chain import with_one_id
+from nsbox.seccomp.chain import identity_of
 
 if TYPE_CHECKING:
     from nsbox.policy.layers import Effective
@@ -59,7 +59,7 @@ def enclose(plan: Plan, effective: Effective, chain: Chain, runsc: str) -> dict[
         "bundles": bundle.TOP,
         "state": bundle.STATE,
         "memory": plan["limits"]["memory"],
-        "filter": with_one_id(effective.policy, filters.for_command(chain)),
+        "filter": filters.for_command(chain, identity_of(effective.policy)),
         "guest": {
             "ids": (plan["uid"], plan["gid"]),
             "rlimits": _move_limits_inside(plan),

@@ -7,9 +7,9 @@ from signal import SIGKILL, SIGSTOP
 from msgspec.structs import replace
 
 from nsbox.linux.calls import MACHINE
-from nsbox.seccomp import bpf
+from nsbox.seccomp import bpf, cache, ids
 from nsbox.seccomp.bpf import ALLOW, ERRNO, IF_EQUAL, IF_SET, LOAD, NOTIFY, RETURN, TRACE
-from nsbox.seccomp.compiler import Chain, compile_chain, refusals
+from nsbox.seccomp.compiler import Chain
 from nsbox.seccomp.rules import Condition, Filter, Rule, errno_of
 
 # With these the warden and runsc build their namespaces, and the sentry traces the command.
@@ -22,9 +22,10 @@ _AT_NO_AUTOMOUNT, _F_SETSIG = 0x800, 10
 _STATS = {"x86_64": [(332, 2, 12), (262, 3, 7)], "aarch64": [(291, 2, 2), (79, 3, 3)]}
 
 
-def for_command(chain: Chain) -> bytes:
+def for_command(chain: Chain, identity: ids.Identity) -> bytes:
     """gVisor has no seccomp listener, so the filter itself answers as the supervisor would."""
-    program = compile_chain(tuple(map(_silent, (chain[0], _spare_init(), *chain[1:]))))
+    silent = tuple(map(_silent, (chain[0], _spare_init(), *chain[1:])))
+    program, _ = cache.compiled(silent, identity)
     default = chain[-1].default
     unlisted = ERRNO | errno_of("ENOSYS" if default in ("allow", "kill") else default)
     return bpf.pack(
@@ -43,8 +44,7 @@ def _spare_init() -> Filter:
 def for_runsc(chain: Chain) -> tuple[bytes, bytes]:
     """The program, and the refusals for the supervisor."""
     guard = _silent(chain[0])
-    own = (replace(guard, rules=tuple(map(_for_runsc, guard.rules))),)
-    return compile_chain(own), refusals(own)
+    return cache.compiled((replace(guard, rules=tuple(map(_for_runsc, guard.rules))),))
 
 
 def _for_runsc(rule: Rule) -> Rule:

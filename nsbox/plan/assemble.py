@@ -21,7 +21,7 @@ from nsbox.policy import values
 from nsbox.policy.layers import Effective
 from nsbox.policy.model import Policy
 from nsbox.policy.values import Tmpfs
-from nsbox.seccomp import chain, compiler
+from nsbox.seccomp import cache, chain
 from nsbox.text import printable
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class Prepared(NamedTuple):
     secrets: list[str]  # the values of variables, which no log may hold
     stamp: tuple[object, ...] | None  # of what its mounts show, if they can be made ahead of a run
     hold: BinaryIO | None  # on the image, to be closed when the sandbox is gone
+    urgent: Sequence[str] = ()  # those of the warnings that come too late in a result
 
 
 def arguments(command: object) -> list[bytes]:
@@ -132,8 +133,8 @@ def _prepare(effective: Effective, protected: Sequence[str], place: Placing | No
         _add_root(plan, policy, shares, access, threads, env, trusted, place)
         filters = _filters(policy, shares)
         if not runsc:
-            plan["command"]["filter"] = chain.with_one_id(policy, compiler.compile_chain(filters))
-            plan["response"]["refusals"] = compiler.refusals(filters)
+            compiled = cache.compiled(filters, chain.identity_of(policy))
+            plan["command"]["filter"], plan["response"]["refusals"] = compiled
             if not plan["command"]["label"]:  # which would not bind the supervisor
                 plan["response"]["chmods"] = chain.allowed_chmods(filters)
     plan["command"]["env"] = [os.fsencode(f"{name}={value}") for name, value in env.items()]
@@ -155,7 +156,8 @@ def _prepare(effective: Effective, protected: Sequence[str], place: Placing | No
     enforced |= {"image": image.label if image else None, **access.enforced}
     if runsc:
         enforced["gvisor"] = enclosure.enclose(plan, effective, filters, runsc)
-    warnings = [*shares.warnings, *access.warnings, *(_core_warning() if level else [])]
+    warnings = [*shares.warnings, *shares.urgent, *access.warnings]
+    warnings += _core_warning() if level else []
     workspace = printable(shares.workspace.real) if shares.workspace else None
     return Prepared(
         plan,
@@ -165,6 +167,7 @@ def _prepare(effective: Effective, protected: Sequence[str], place: Placing | No
         list(given.values()),
         stamp,
         image.hold if image else None,
+        urgent=shares.urgent,
     )
 
 

@@ -56,12 +56,7 @@ def _prepare_for_git(shares: Shares, tree: Tree, hidden: list[str]) -> None:
                 hidden = [*hidden, path]
     hidden = [p for p in dict.fromkeys(hidden) if any(within(p, s.source) for s in shares.shown)]
     worktrees.show(shares, tree, writable, hidden)
-    shares.warnings += tracked.warnings(writable, hidden) if hidden else ()
-
-
-def urgent(warnings: Sequence[str]) -> list[str]:
-    """Those that are of use only before the command starts."""
-    return [warning for warning in warnings if warning.startswith("git ")]
+    shares.urgent += tracked.warnings(writable, hidden) if hidden else ()
 
 
 def _hide(shares: Shares, tree: Tree, path: str, masks: list[str]) -> Iterator[Trace]:

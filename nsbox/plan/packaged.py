@@ -13,10 +13,10 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from nsbox import folders
+from nsbox import folders, sealed
 from nsbox.linux import kernelfs
 from nsbox.linux.paths import READ_SAFELY
-from nsbox.plan import dpkg, sealed
+from nsbox.plan import dpkg
 
 if TYPE_CHECKING:
     from hashlib import md5

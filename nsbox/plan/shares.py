@@ -86,6 +86,7 @@ class Shares:
         self.files = files
         self.shown: list[Shown] = []
         self.warnings: list[str] = []
+        self.urgent: list[str] = []  # warnings that are of use only before the command starts
         self.workspace = workspace_of(files)
         same_path = self.workspace and (level < 2 or files.same_path)
         self.workspace_dest = self.workspace.real if self.workspace and same_path else WORKSPACE

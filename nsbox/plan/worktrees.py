@@ -51,7 +51,7 @@ def show(shares: Shares, tree: Tree, writable: list[Shown], hidden: list[str]) -
                 continue
         placed = worktree.points_back and _add(tree, "file", worktree.sought, _PLACEHOLDER)
         if not (placed or owner.staged or worktree.is_locked):
-            shares.warnings.append(
+            shares.urgent.append(
                 f"git will not find the worktree {os.path.dirname(worktree.real)}, so `git gc` or "
                 "`git worktree prune` can unregister it; `git worktree lock` prevents that"
             )

@@ -43,7 +43,7 @@ class Filesystem(_Section, frozen=True):
         str,
         About(
             values.choice("rw", "copy", "live", "direct", "ro", "discard"),
-            "When changes reach the folder: at the end (rw, copy), at once (live, direct) or never.",
+            "Changes reach the folder at the end (rw, copy), at once (live, direct) or never.",
         ),
     ] = "rw"
     same_path: Annotated[

@@ -1,8 +1,7 @@
 """System call filters.
 
 `rules` has them as data, `foreign` reads Docker's, `chain` picks those of a policy, `compiler`
-makes BPF of them, and `names` knows the calls' numbers. Each process compiles its own, as a cache
-on disk could be written by a sandbox that was given that folder.
+makes BPF of them, and `names` knows the calls' numbers.
 """
 
 # Compiled filters hold this number where each launch puts a secret one (see launcher/command.py).

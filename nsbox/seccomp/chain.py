@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from msgspec.structs import replace
 
 from nsbox.policy.model import Policy
-from nsbox.seccomp import compiler, ids, names, rules
+from nsbox.seccomp import ids, names, rules
 from nsbox.seccomp.compiler import Chain
 from nsbox.seccomp.rules import Condition, Filter, Rule
 
@@ -53,13 +53,8 @@ def for_policy(policy: Policy, staged: bool = False, setgid: bool = False) -> Ch
     return guard, *own, *_listed(syscalls.profile, (*syscalls.allow, *debugging))
 
 
-def with_one_id(policy: Policy, program: bytes) -> bytes:
-    return _with_one_id(policy.process.uid, policy.process.gid, policy.syscalls.deny, program)
-
-
-@lru_cache(maxsize=64)
-def _with_one_id(uid: int, gid: int, denied: tuple[str, ...], program: bytes) -> bytes:
-    return compiler.link(ids.program(uid, gid, denied), program)
+def identity_of(policy: Policy) -> ids.Identity:
+    return ids.Identity(policy.process.uid, policy.process.gid, policy.syscalls.deny)
 
 
 @lru_cache(maxsize=64)

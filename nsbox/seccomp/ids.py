@@ -5,9 +5,9 @@ after EPERM alone. libseccomp cannot compare one argument with two values, so th
 """
 
 import errno
-from collections.abc import Collection
+from typing import NamedTuple
 
-from nsbox.seccomp import names
+from nsbox.seccomp import compiler, names
 from nsbox.seccomp.bpf import ALLOW, ARCH, ARGUMENTS, ERRNO, IF_EQUAL, LOAD, NUMBER, RETURN, pack
 
 _UNCHANGED = 0xFFFFFFFF
@@ -21,11 +21,17 @@ _CALLS = {
 }
 
 
-def program(uid: int, gid: int, left_alone: Collection[str]) -> bytes:
-    """`left_alone` are the calls that a later filter has to see, since it counts them."""
+class Identity(NamedTuple):
+    uid: int
+    gid: int
+    denied: tuple[str, ...]  # the calls that a later filter has to see, since it counts them
+
+
+def ahead_of(program: bytes, identity: Identity) -> bytes:
+    uid, gid, denied = identity
     code = []
     for name, arguments in _CALLS.items():
-        if name not in left_alone and (number := names.number_of(name) or -1) >= 0:
+        if name not in denied and (number := names.number_of(name) or -1) >= 0:
             tests = []
             for index, kind in enumerate(arguments):
                 if kind != "-":
@@ -38,4 +44,4 @@ def program(uid: int, gid: int, left_alone: Collection[str]) -> bytes:
             code += [(IF_EQUAL, 0, len(tests) + 1, number), *tests, (RETURN, 0, 0, ALLOW)]
     native = names.library().system_arch()
     start = [(LOAD, 0, 0, ARCH), (IF_EQUAL, 0, len(code) + 1, native), (LOAD, 0, 0, NUMBER)]
-    return pack([*start, *code, (RETURN, 0, 0, ALLOW)])
+    return compiler.link(pack([*start, *code, (RETURN, 0, 0, ALLOW)]), program)

@@ -1,0 +1,33 @@
+"""Compiled filters, which spare each `nsbox exec` the 25 ms that loading libseccomp takes.
+
+A sandbox that was given the state folder could write these files, so they are sealed.
+"""
+
+from __future__ import annotations
+
+import os
+from functools import lru_cache
+
+import msgspec
+
+from nsbox import __version__, sealed
+from nsbox.digest import sha256
+from nsbox.linux.calls import MACHINE
+from nsbox.seccomp import bpf, compiler, ids, names
+from nsbox.seccomp.compiler import Chain
+
+_SLOTS = 16  # each takes one of the user's 200 keys
+
+
+@lru_cache(maxsize=64)
+def compiled(chain: Chain, identity: ids.Identity | None = None) -> tuple[bytes, bytes]:
+    """The program, and the refusals for the supervisor."""
+    code = [os.stat(module.__file__ or "").st_mtime_ns for module in (bpf, compiler, ids, names)]
+    key = sha256(msgspec.json.encode([__version__, MACHINE, code, chain, identity])).digest()
+    name = f"filter-{key[0] % _SLOTS}"
+    if (stored := sealed.load(name)) and stored.startswith(key):
+        return msgspec.msgpack.decode(stored[len(key) :], type=tuple[bytes, bytes])
+    program = compiler.compile_chain(chain)
+    made = ids.ahead_of(program, identity) if identity else program, compiler.refusals(chain)
+    sealed.store(name, key + msgspec.msgpack.encode(made))
+    return made
