@@ -13,6 +13,7 @@ from nsbox import api, runner, verdict
 from nsbox.blueprint import Blueprint, new_id
 from nsbox.client import Connection
 from nsbox.errors import OverlayError, PolicyError, SandboxError, SetupError, trying_to
+from nsbox.linux import clock
 from nsbox.policy import values
 from nsbox.result import Change, Commit
 from nsbox.text import printable
@@ -41,7 +42,7 @@ class Lasting:
         self._rolled_back: Settled | None = None
         self._owner, self._orders = os.getpid(), 0
         self._history: History | None = None
-        self._watching = False
+        self._watching, self._since = False, clock.of_files()
         blueprint.supervisor()
         with ExitStack() as stack, trying_to("run the sandbox"):
             blueprint.admit(front.ask)
@@ -135,6 +136,7 @@ class Lasting:
             if settled and facts:
                 linked, head = settled.through_links, facts["chain_head"]
                 self.blueprint.link_violations(self.id, linked, head, warnings)
+        warnings += self._of_virtualenvs(settled.changes if settled else [])
         self._rolled_back = settled if keep else None
         self.last_commit = _commit_of(settled, warnings, keep is not None and not self._live)
 
@@ -311,7 +313,15 @@ class Lasting:
             self.check()
             return Commit([], None, [])
         with self._staged("commit") as history:
-            return _commit_of(history.commit(kill), [], False)
+            settled = history.commit(kill)
+            return _commit_of(settled, self._of_virtualenvs(settled.changes), False)
+
+    def _of_virtualenvs(self, changes: list[Change]) -> list[str]:
+        if not self.prepared.workspace:
+            return []
+        from nsbox.workspace import virtualenvs
+
+        return virtualenvs.warnings(self.blueprint.policy, changes, self._since)
 
     def _end_if_unmounted(self) -> None:
         """A failure between the two mounts leaves no workspace to go on with."""

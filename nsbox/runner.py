@@ -17,6 +17,7 @@ from nsbox.audit import quarantine
 from nsbox.blueprint import Blueprint, new_id
 from nsbox.client import Connection
 from nsbox.errors import OverlayError, SetupError, trying_to
+from nsbox.linux import clock
 from nsbox.plan import Prepared, shares
 from nsbox.result import Result
 from nsbox.text import printable
@@ -159,7 +160,7 @@ class _Run:
 
     def steps(self) -> Steps:
         blueprint, front = self._blueprint, self._front
-        supervisor = blueprint.supervisor()
+        supervisor, began = blueprint.supervisor(), clock.of_files()
         blueprint.admit(front.ask)
         with ExitStack() as stack:
             transaction = live = None
@@ -191,6 +192,11 @@ class _Run:
             settled = live.finish(violation) if live else settled
         if transaction:
             prepared.enforced["workspace"] = "overlay" if transaction.overlay else "copy"
+        if prepared.workspace:
+            from nsbox.workspace import virtualenvs
+
+            changes = settled.changes if settled else []
+            outcome["warnings"] += virtualenvs.warnings(blueprint.policy, changes, began)
         streamed = front.streamed()
         last_words = streamed.pop("last", b"")
         if outcome["alert"] and streamed:

@@ -1,0 +1,53 @@
+"""Noticing a virtualenv that was made under /workspace, as its scripts are broken on the host."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from nsbox.plan.shares import STAGED, WORKSPACE
+from nsbox.policy.model import Policy
+from nsbox.result import Change
+from nsbox.workspace.folder import Folder, join
+
+_MARKER = "pyvenv.cfg"
+_MOST = 3
+
+
+def warnings(policy: Policy, changes: list[Change], since: int) -> list[str]:
+    """`since` is the start of the run, for the modes that do not list their changes."""
+    files = policy.filesystem
+    if not files.workspace or files.same_path or policy.level < 2:
+        return []
+    listed = (each.path for each in changes if each.applied and each.kind != "deleted")
+    markers = [path for path in listed if os.path.basename(path) == _MARKER]
+    if not markers and files.workspace_mode in (*STAGED, "ro"):
+        return []
+    with suppress(OSError), Folder(os.path.realpath(files.workspace)) as host:
+        folders = map(os.path.dirname, markers or _new_at_the_top(host, since))
+        broken = [each for each in folders if _names_the_workspace(host, each)]
+        return [
+            f"the virtualenv {each or '.'} names {WORKSPACE}, so its scripts do not work on the "
+            "host; make it again with --same-path"
+            for each in broken[:_MOST]
+        ]
+    return []
+
+
+def _new_at_the_top(host: Folder, since: int) -> Iterator[str]:
+    with host.dir("") as top, os.scandir(top) as entries:
+        names = [each.name for each in entries if each.is_dir(follow_symlinks=False)]
+    for path in (f"{name}/{_MARKER}" for name in names):
+        with suppress(PermissionError):
+            if (info := host.stat(path)) and info.st_ctime_ns >= since:
+                yield path
+
+
+def _names_the_workspace(host: Folder, folder: str) -> bool:
+    """A relocatable one does not."""
+    with suppress(OSError):
+        script = host.read(join(folder, "bin/activate"), 1 << 16)
+        return bool(re.search(rb"VIRTUAL_ENV=.?%s\b" % WORKSPACE.encode(), script))
+    return False
