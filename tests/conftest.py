@@ -17,6 +17,7 @@ BUILT_PROBE = PROBE.with_name("__pycache__") / f"probe-{zlib.crc32(PROBE.read_by
 FOR_EACH_USER = """
     caller_limits checkpoints dev ending fallback git hints honest_calls image_run isolation limits
     mounts proc_links programs seccomp starting workspace workspace_applying workspace_outcome
+    workspace_conflicts
 """.split()  # noqa: SIM905
 
 

@@ -77,6 +77,13 @@ def new_overlay(lower: int, stage: bytes, privileged: bool) -> int:
             os.close(fd)
 
 
+def new_read_only_overlay(top: int, bottom: int) -> int:
+    """Its top layer may have files whose data is in the other."""
+    layers = b"/proc/self/fd/%d:/proc/self/fd/%d" % (top, bottom)
+    options = {b"lowerdir": layers, b"metacopy": b"on", b"redirect_dir": b"on"}
+    return new_filesystem(b"overlay", RDONLY | NOSUID | NODEV, {**options})
+
+
 def attach(tree: int, target: int, name: bytes = b"") -> None:
     """Mount on `target`, or on its entry `name`, which is not followed if it is a link."""
     syscall("move_mount", tree, b"", target, name, _MOVE_FROM_FD | _MOVE_TO_FD)

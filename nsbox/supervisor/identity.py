@@ -82,7 +82,7 @@ class Identity:
                 trees.append(mounts.clone_path(source))
             except OSError as error:
                 raise SetupError(f"cannot open {os.fsdecode(source)}: {error.strerror}") from error
-            if opener == "map":
+            if opener == "map" or (opener == "guest" and os.fstat(trees[-1]).st_uid):
                 self._map_owner(trees[-1], os.fsdecode(source), bool(flags & mounts.RDONLY))
             elif opener == "own":
                 with suppress(SetupError):
@@ -108,7 +108,7 @@ class Identity:
         # Mounted by root, an overlay can rename folders and copy up other users' entries.
         mapping = None
         if self.is_root and stage["overlay"]:
-            owner = os.stat(workspace)
+            owner = os.stat(folder + b"/lower")  # see `workspace.owners`
             mapping = self._mapping(owner.st_uid, owner.st_gid)
 
         def mount(parent: Channel) -> None:
@@ -121,6 +121,10 @@ class Identity:
                     lower = mounts.clone_path(workspace)
                     mounts.map_ids(lower, mapping)
                     mounts.attach(lower, open_exact(folder + b"/lower"))
+                    if b"owned" in os.listdir(folder):
+                        mapped, stand_ins = lower, open_exact(folder + b"/owned")
+                        lower = mounts.new_read_only_overlay(stand_ins, mapped)
+                        mounts.attach(lower, mapped)
                     tree = mounts.new_overlay(lower, folder, privileged=True)
                 elif stage["overlay"]:
                     tree = mounts.new_overlay(open_exact(workspace), folder, privileged=False)

@@ -10,9 +10,10 @@ from contextlib import suppress
 from functools import cache
 
 from nsbox import state
-from nsbox.workspace import copying, stages
+from nsbox.workspace import copying
 from nsbox.workspace.conflicts import Conflicts
 from nsbox.workspace.folder import Folder, ancestors, is_dir
+from nsbox.workspace.owners import HostOwners
 from nsbox.workspace.store import ChangeSet, Step, signature
 
 
@@ -29,7 +30,7 @@ class Applier:
         force: bool,
     ) -> None:
         self._stage, self._host, self._conflicts, self.force = stage, host, conflicts, force
-        self._owners = stages.owners(changes, to_host=True)
+        self._owners = HostOwners(changes, steps, stage, host)
         self._sync = changes.sync
         self._brief_name = f".nsbox-{changes.token}"
         # These two are by the inode in the stage, so that a file with many names is written once.
@@ -102,7 +103,7 @@ class Applier:
             if (fd := state.nameless_file(folder)) is None:
                 return
         try:
-            copying.fill(fd, self._stage, step.path, new, self._owners)
+            copying.fill(fd, self._stage, step.path, new, self._owners.of(step.path))
         except BaseException:
             os.close(fd)
             raise
@@ -156,7 +157,7 @@ class Applier:
                 os.rmdir(name, dir_fd=folder)
 
     def _mkdir(self, step: Step) -> None:
-        owners = self._owners
+        owners = self._owners.of(step.path)
         if not is_dir(now := self._host.stat(step.path)):
             with self._host.parent(step.path) as (folder, name):
                 if now and self.force:
@@ -196,14 +197,12 @@ class Applier:
     ) -> None:
         target = self._brief_name if replace else name  # a link cannot replace
         if first := self._first_names.get(new.st_ino):
-            with self._host.parent(first) as (other, other_name):
-                os.link(
-                    other_name, target, src_dir_fd=other, dst_dir_fd=folder, follow_symlinks=False
-                )
+            self._host.link(first, folder, target)
         elif new.st_ino in self._drafts:
             os.link(f"/proc/self/fd/{self._drafts[new.st_ino]}", target, dst_dir_fd=folder)
         else:
             target, sync = self._brief_name, state.sync_file if self._sync else None
-            copying.create((folder, target), self._stage, step.path, new, self._owners, sync)
+            owners = self._owners.of(step.path)
+            copying.create((folder, target), self._stage, step.path, new, owners, sync)
         if target != name:
             os.rename(target, name, src_dir_fd=folder, dst_dir_fd=folder)

@@ -18,14 +18,19 @@ _CHUNK = 1 << 20
 
 
 class Owners(NamedTuple):
-    """For root, who can give files away: the owner `old` becomes `new`, and others stay."""
+    """For root, who can give files away: the owner `old` becomes `new`."""
 
     old: tuple[int, int] = (-1, -1)
     new: tuple[int, int] = (-1, -1)
+    also: Callable[[os.stat_result], bool] | None = None  # which entries of other owners do too
 
     def of(self, info: os.stat_result) -> tuple[int, int]:
-        uid = self.new[0] if info.st_uid == self.old[0] else info.st_uid
-        return uid, self.new[1] if info.st_gid == self.old[1] else info.st_gid
+        other = self.also is not None and info.st_uid != self.old[0] and self.also(info)
+        uid = self.new[0] if other or info.st_uid == self.old[0] else info.st_uid
+        hands_down_its_group = is_dir(info) and info.st_mode & stat.S_ISGID
+        if info.st_gid == self.old[1] or (other and not hands_down_its_group):
+            return uid, self.new[1]
+        return uid, info.st_gid
 
 
 def can_copy(info: os.stat_result) -> bool:
@@ -98,10 +103,22 @@ def fill(
             os.lseek(target, start, os.SEEK_SET)
             while start < end and (sent := os.sendfile(target, file.fileno(), start, end - start)):
                 start += sent
-        os.ftruncate(target, info.st_size)
-        _copy_attributes(file.fileno(), target)
+        finish_file(target, file.fileno(), info, owners)
+
+
+def finish_file(target: int, source: int, info: os.stat_result, owners: Owners | None) -> None:
+    """All but the data."""
+    os.ftruncate(target, info.st_size)
+    _copy_attributes(source, target)
     _give(info, owners, lambda uid, gid: os.fchown(target, uid, gid))
     os.fchmod(target, info.st_mode & MODE)
+    os.utime(target, ns=(info.st_atime_ns, info.st_mtime_ns))
+
+
+def finish_folder(target: int, source: Folder, path: str, info: os.stat_result) -> None:
+    with source.dir(path) as original:
+        _copy_attributes(original, target)
+    os.fchmod(target, info.st_mode & (MODE | stat.S_ISGID))
     os.utime(target, ns=(info.st_atime_ns, info.st_mtime_ns))
 
 
@@ -182,6 +199,7 @@ class TreeCopy:
         self._source, self._target, self._owners = source, target, owners
         self._first_names: dict[tuple[int, int], str] = {}
         self.inodes: dict[str, tuple[int, int]] = {}  # of each copy and its original, by path
+        self.folders: dict[str, tuple[int, int]] = {}  # the inode and mode of each original
         self.size = 0
 
     def copy(self, old: str, new: str, info: os.stat_result, empty: Collection[str] = ()) -> None:
@@ -204,10 +222,9 @@ class TreeCopy:
             folders += [(old, new, info)] if is_dir(info) else []
             pending += [(join(old, name), join(new, name), children[name]) for name in children]
         for old, new, info in reversed(folders):
-            with self._source.dir(old) as original, self._target.dir(new) as fd:
-                _copy_attributes(original, fd)
-                os.fchmod(fd, info.st_mode & (MODE | stat.S_ISGID))
-                os.utime(fd, ns=(info.st_atime_ns, info.st_mtime_ns))
+            self.folders[new] = info.st_ino, info.st_mode & MODE
+            with self._target.dir(new) as fd:
+                finish_folder(fd, self._source, old, info)
                 self.size += os.fstat(fd).st_blocks * 512 if new else 0
 
     def copy_whole(self, old: str, new: str, info: os.stat_result) -> None:
@@ -223,10 +240,7 @@ class TreeCopy:
         key = info.st_dev, info.st_ino
         with self._target.parent(new) as (folder, name):
             if first := self._first_names.get(key):
-                with self._target.parent(first) as (other, other_name):
-                    os.link(
-                        other_name, name, src_dir_fd=other, dst_dir_fd=folder, follow_symlinks=False
-                    )
+                self._target.link(first, folder, name)
             else:
                 check_room(folder, room_for(self._source, old, info), self.size)
                 create((folder, name), self._source, old, info, self._owners)

@@ -29,6 +29,17 @@ def is_dir(info: os.stat_result | None) -> bool:
     return info is not None and stat.S_ISDIR(info.st_mode)
 
 
+def is_roots_secret(info: os.stat_result) -> bool:
+    """Whether an entry of root's would give its owner more than a way to change it."""
+    if stat.S_ISDIR(info.st_mode):
+        public = stat.S_IROTH | stat.S_IXOTH
+    elif stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode):
+        public = stat.S_IROTH
+    else:
+        public = stat.S_IROTH | stat.S_IWOTH
+    return info.st_uid == 0 and info.st_mode & public != public
+
+
 class Folder:
     def __init__(self, path: str) -> None:
         self.path = path
@@ -90,6 +101,11 @@ class Folder:
     def readlink(self, path: str) -> str:
         with self.parent(path) as (fd, name):
             return os.readlink(name, dir_fd=fd)
+
+    def link(self, path: str, folder: int, name: str) -> None:
+        """Give an entry one more name, in any folder."""
+        with self.parent(path) as (fd, old_name):
+            os.link(old_name, name, src_dir_fd=fd, dst_dir_fd=folder, follow_symlinks=False)
 
     def attribute(self, path: str, name: str) -> bytes | None:
         """An extended attribute of a folder or a regular file."""

@@ -16,7 +16,7 @@ from nsbox.channel import Channel
 from nsbox.errors import SetupError
 from nsbox.helper import Helper
 from nsbox.linux import process
-from nsbox.workspace import apply, epochs, scan, showing, snapshots, stages, writers
+from nsbox.workspace import apply, scan, showing, snapshots, stages, writers
 from nsbox.workspace.store import ChangeSet
 
 
@@ -26,7 +26,7 @@ def _jobs(last_try: bool) -> dict[str, Callable[..., Any]]:
         "scan": scan.journal,
         "apply": lambda changes, force: apply.carry_out(changes, force, last_try),
         "diff": showing.diff,
-        "advance": epochs.advance,
+        "advance": stages.resume,
         "snapshot": snapshots.take,
         "restore": snapshots.restore,
         "preview": snapshots.preview,

@@ -9,7 +9,7 @@ from contextlib import suppress
 from nsbox import state
 from nsbox.errors import SetupError
 from nsbox.plan.paths import within
-from nsbox.workspace import store, syncing
+from nsbox.workspace import owners, store, syncing
 from nsbox.workspace.folder import Folder, identity, is_dir, join, remove_tree
 from nsbox.workspace.locks import Locks
 from nsbox.workspace.main import perform
@@ -205,6 +205,7 @@ def _overlap(one: str, other: str) -> bool:
 
 def _prune(changes: ChangeSet) -> None:
     """One withheld hook must not keep a whole build, or a whole copy, on the disk."""
+    remove_tree(os.path.join(changes.folder, owners.LAYER))
     needed, pending = {step.path for step in changes.steps or ()}, [""]
     with Folder(changes.files) as stage:
         while pending:

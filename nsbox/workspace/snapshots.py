@@ -15,7 +15,7 @@ from contextlib import suppress
 
 from nsbox import state
 from nsbox.linux import clock
-from nsbox.workspace import copying, epochs, scan, showing, stages
+from nsbox.workspace import copying, epochs, listing, scan, showing, stages
 from nsbox.workspace.folder import Folder, is_dir, join, remove_tree
 from nsbox.workspace.store import ChangeSet
 
@@ -38,7 +38,7 @@ def take(live: ChangeSet, folder: str, previous: str | None) -> None:
             mirror.make(path, info, earlier if known.get(path) == _origin(info) else None)
         for path in reversed(entries):
             mirror.finish(path, entries[path])
-    _share(epochs.FILE if live.overlay else _COPIED, live.folder, folder)
+    _share(live, live.folder, folder)
     _save_origins(folder, entries)
 
 
@@ -62,27 +62,28 @@ def restore(live: ChangeSet, folder: str) -> None:
         restored = _walk(target)
     if not live.overlay:
         _note_originals(live, folder, known, restored)
-    _share(epochs.FILE if live.overlay else _COPIED, folder, live.folder)
+    _share(live, folder, live.folder)
     _save_origins(folder, restored)
 
 
-def _share(name: str, source: str, target: str) -> None:
+def _share(live: ChangeSet, source: str, target: str) -> None:
     """These files are only ever replaced, never written to."""
-    with suppress(FileNotFoundError):
-        os.unlink(f"{target}/{name}")
-    with suppress(FileNotFoundError):
-        os.link(f"{source}/{name}", f"{target}/{name}")
+    for name in (epochs.FILE, listing.FILE) if live.overlay else (_COPIED,):
+        with suppress(FileNotFoundError):
+            os.unlink(f"{target}/{name}")
+        with suppress(FileNotFoundError):
+            os.link(f"{source}/{name}", f"{target}/{name}")
 
 
 def _note_originals(
     live: ChangeSet, folder: str, known: dict[str, list[int]], restored: Entries
 ) -> None:
     """What was untouched at the checkpoint is so again, although it may be another inode."""
-    inodes = state.load(f"{folder}/{_COPIED}")["inodes"]
+    inodes = (copied := state.load(f"{folder}/{_COPIED}"))["inodes"]
     for path, (inode, ctime) in known.items():
         if path in restored and stages.is_as_copied(inodes.get(path), inode, ctime, live):
             inodes[path] = [restored[path].st_ino, inodes[path][1], restored[path].st_ctime_ns]
-    state.save(f"{folder}/{_COPIED}", {"inodes": inodes})
+    state.save(f"{folder}/{_COPIED}", copied)
 
 
 def preview(
@@ -147,9 +148,9 @@ class _Mirror:
             elif is_dir(info):
                 os.mkdir(name, 0o700, dir_fd=folder)
             elif (first := self.first_names.setdefault(info.st_ino, path)) != path:
-                _link(self._target, first, folder, name)
+                self._target.link(first, folder, name)
             elif equal and _has_room_for_links(equal, path, info):
-                _link(equal, path, folder, name)
+                equal.link(path, folder, name)
             elif copying.can_copy(info):
                 needed = copying.room_for(self._source, path, info)
                 copying.check_room(folder, needed, self._written)
@@ -173,11 +174,6 @@ def _has_room_for_links(earlier: Folder, path: str, info: os.stat_result) -> boo
     """Each snapshot adds all of a file's names to the inode that it shares."""
     shared = earlier.stat(path)
     return shared is not None and shared.st_nlink + info.st_nlink <= _MOST_LINKS
-
-
-def _link(side: Folder, path: str, folder: int, name: str) -> None:
-    with side.parent(path) as (other, other_name):
-        os.link(other_name, name, src_dir_fd=other, dst_dir_fd=folder, follow_symlinks=False)
 
 
 def _attributes(fd: int) -> dict[str, bytes]:

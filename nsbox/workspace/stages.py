@@ -6,12 +6,15 @@ import os
 import stat
 import time
 from collections import defaultdict
+from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from nsbox import state
 from nsbox.linux import clock
-from nsbox.workspace import syncing
+from nsbox.workspace import epochs, listing, owners, syncing
 from nsbox.workspace.copying import MODE, Owners, TreeCopy, can_copy
+from nsbox.workspace.epochs import Epochs
 from nsbox.workspace.folder import Folder, ancestors, is_dir, join, remove_tree
 from nsbox.workspace.store import ChangeSet
 
@@ -40,28 +43,31 @@ def prepare(changes: ChangeSet, left_empty: list[str]) -> tuple[int, int]:
     if changes.overlay:  # the root of an overlay is that of its upper layer
         os.chmod(changes.files, top.st_mode & (MODE | stat.S_ISGID))
         os.utime(changes.files, ns=(top.st_atime_ns, top.st_mtime_ns))
+        _survey(changes, left_empty)
         return 0, 0
     while clock.of_files() <= changes.since:
         time.sleep(0.001)
     with Folder(changes.workspace) as host, Folder(changes.files) as stage:
-        copy = TreeCopy(host, stage, owners(changes, to_host=False))
+        copy = TreeCopy(host, stage, owners.to_stage(changes))
         copy.copy("", "", top, left_empty)
-    state.save(os.path.join(changes.folder, "copied.json"), {"inodes": copy.inodes})
+    copied = {"inodes": copy.inodes, "folders": copy.folders}
+    state.save(os.path.join(changes.folder, "copied.json"), copied)
     changes.copied = time.time_ns()
     return copy.size, len(copy.inodes)
 
 
-def owners(changes: ChangeSet, to_host: bool) -> Owners | None:
-    if not (changes.sandbox_user and changes.owner):
-        return None
-    inside, outside = ((ids[0], ids[1]) for ids in (changes.sandbox_user, changes.owner))
-    return Owners(inside, outside) if to_host else Owners(outside, inside)
+def resume(changes: ChangeSet) -> int:
+    """Between two mounts of an overlay. Returns the new one's start."""
+    since = epochs.advance(changes)
+    _survey(changes, [])
+    return since
 
 
-def is_opaque(changes: ChangeSet, stage: Folder, path: str) -> bool:
-    return (
-        stage.attribute(path, ("trusted." if changes.sandbox_user else "user.") + _OPAQUE) == b"y"
-    )
+def _survey(changes: ChangeSet, left_empty: list[str]) -> None:
+    if changes.sandbox_user:
+        owners.lay_out(changes, listing.take(changes, left_empty))
+    elif not changes.discard:
+        listing.take(changes, left_empty)
 
 
 def scan_would_write(changes: ChangeSet) -> bool:
@@ -78,8 +84,11 @@ def scan_would_write(changes: ChangeSet) -> bool:
 class Upper:
     """An overlay's upper layer holds just what was touched."""
 
-    def __init__(self, changes: ChangeSet, stage: Folder, host: Folder) -> None:
-        self._stage = stage
+    def __init__(self, changes: ChangeSet, stage: Folder, host: Folder, seen: Epochs) -> None:
+        self._stage, self._host, self._epochs = stage, host, seen
+        self._host_entry = cache(host.stat)
+        self._last_changes: dict[str, int] = {}
+        self.incomplete: set[str] = set()  # renamed folders from which the host has taken entries
         self._opaque = ("trusted." if changes.sandbox_user else "user.") + _OPAQUE
         if changes.sandbox_user:
             self._fill_renamed_folders(changes, host)
@@ -94,11 +103,56 @@ class Upper:
         return Touched(entries, deleted, self._stage.attribute(path, self._opaque) == b"y")
 
     def is_original(self, path: str, old: os.stat_result | None) -> bool:
-        """Whether `old` is the entry that the run started with. An overlay does not know."""
-        return True
+        """Whether `old` is in the folder where the run found it, or was absent then too.
 
-    def was_copied_up(self, path: str) -> bool:
+        Its own ctime tells whether it has been replaced within that folder.
+        """
+        parent, since = path.rpartition("/")[0], self._epochs.of_folder(path)
+        if self._last_change(parent) <= since:  # so most runs never load the listing
+            return True
+        if (holder := self._epochs.holder(path)) is None:
+            return self._seems_original(path, old, since)
+        folder = self._host_entry(parent)
+        return holder == (folder.st_ino if old and folder else epochs.ABSENT)
+
+    def _last_change(self, folder: str) -> int:
+        """The latest ctime of the host's folders, from the top down to this one."""
+        if folder not in self._last_changes:
+            found = filter(None, map(self._host_entry, (folder, *ancestors(folder))))
+            self._last_changes[folder] = max(info.st_ctime_ns for info in found)
+        return self._last_changes[folder]
+
+    def _seems_original(self, path: str, old: os.stat_result | None, since: int) -> bool:
+        """In a folder that was not listed, only the times of the host's folders can tell."""
+        above = [info for info in map(self._host_entry, ancestors(path)) if info]
+        if old:  # a rename or a chmod, but no new entry, gives a folder a ctime unlike its mtime
+            return not any(
+                since < min(each.st_ctime_ns, parent.st_ctime_ns)
+                and each.st_ctime_ns != each.st_mtime_ns
+                for each, parent in pairwise(above)
+            )
+        if above[0].st_ctime_ns <= since:
+            return True
+        return self._epochs.listing is None and not self._was_copied_up(path)
+
+    def _was_copied_up(self, path: str) -> bool:
+        new = self._stage.stat(path)
+        if not (new and stat.S_ISREG(new.st_mode)):
+            return False
         return self._stage.attribute(path, self._opaque.replace("opaque", "origin")) is not None
+
+    def original_folder(self, path: str) -> list[int] | None:
+        """Its inode and mode."""
+        return self._epochs.folder(path)
+
+    def hid(self, path: str) -> bool:
+        """Whether a replaced folder took the place of this entry of the host's."""
+        parent, since = path.rpartition("/")[0], self._epochs.of_entry(path)
+        if self._last_change(parent) <= since:
+            return True
+        if (holder := self._epochs.holder(path)) is None:
+            return self._host.born(parent) <= since  # or two new folders of one name merge
+        return holder != epochs.ABSENT
 
     def _fill_renamed_folders(self, changes: ChangeSet, host: Folder) -> None:
         """A renamed folder only points at its old place. Copy that in, so the layer is whole."""
@@ -120,6 +174,14 @@ class Upper:
             for path, lower in reversed(renamed):
                 before, there = self._stage.stat(path), self._stage.entries(path)
                 missing = host.entries(lower) if is_dir(host.stat(lower)) else {}
+                if self._last_change(lower) > self._epochs.of_entry(lower):
+                    listed = self._epochs.listed(lower)
+                    if (
+                        set(listing.split(listed.names if listed else None))
+                        - missing.keys()
+                        - there.keys()
+                    ):
+                        self.incomplete.add(path)
                 for name in missing.keys() - there.keys():
                     if can_copy(missing[name]):
                         copy.copy_whole(
@@ -140,9 +202,10 @@ class Copy:
     """In a copy, an entry is untouched if it is still the inode that was made, and as old."""
 
     def __init__(self, changes: ChangeSet, stage: Folder) -> None:
-        self._inodes: dict[str, list[int]] = state.load(
-            os.path.join(changes.folder, "copied.json")
-        )["inodes"]
+        copied = state.load(os.path.join(changes.folder, "copied.json"))
+        self._inodes: dict[str, list[int]] = copied["inodes"]
+        self._folders: dict[str, list[int]] = copied.get("folders", {})
+        self.incomplete: set[str] = set()
         self._present: dict[str, dict[str, os.stat_result]] = defaultdict(dict)
         self._deleted: dict[str, list[str]] = defaultdict(list)
         found, pending = {}, [""]
@@ -179,5 +242,8 @@ class Copy:
     def is_original(self, path: str, old: os.stat_result | None) -> bool:
         return self._inodes.get(path, [0, None])[1] == (old.st_ino if old else None)
 
-    def was_copied_up(self, path: str) -> bool:
-        return False
+    def original_folder(self, path: str) -> list[int] | None:
+        return self._folders.get(path)
+
+    def hid(self, path: str) -> bool:
+        return path in self._inodes

@@ -6,6 +6,8 @@ files/          the overlay's upper layer, or the copy
 copied.json     for a copy: the inode of each entry as it was made, and of its original
 epochs.json     for an overlay that was mounted again: see `epochs`
 origins.json    for a checkpoint: see `snapshots`
+listing.json    for an overlay: see `listing`
+lower/, owned/  for root's overlay: see `owners`
 git.json        see `gitstart`
 commits/        see `gitexport`
 """

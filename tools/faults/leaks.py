@@ -21,6 +21,7 @@ _BELONGS = re.compile(
             r"state/cache/etc",
             r"state/changes/locks",
             rf"state/changes/{_ID}/((record|copied|epochs|origins)\.json|withheld|(files|work)/.*)",
+            rf"state/changes/{_ID}/(listing\.json|owned/.*)",
             rf"state/quarantine/{_ID}/((record|policy)\.json|events\.jsonl|stdout|stderr)",
         ]
     )

@@ -1,0 +1,155 @@
+"""What the workspace held when its overlay was mounted.
+
+The upper layer cannot tell a new file from one that replaced a file which the host has deleted
+since. A large workspace's listing is kept for the next run, which reads only the folders whose
+ctime has changed.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter, deque
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from nsbox import state
+from nsbox.digest import sha256
+from nsbox.errors import SetupError
+from nsbox.linux import kernelfs
+from nsbox.workspace.copying import MODE
+from nsbox.workspace.folder import Folder, join
+from nsbox.workspace.store import ChangeSet
+
+FILE = "listing.json"
+_WORTH_KEEPING, _MOST_ENTRIES = 2000, 1_000_000
+_WORKSPACES_KEPT = 8
+_SECOND = 10**9
+
+
+class Listed(NamedTuple):
+    """One folder. Names are joined by slashes, which is far quicker to load than lists."""
+
+    inode: int
+    mode: int
+    ctime: int  # 0 if a later change might get the same one
+    names: str | None  # None if it could not be read
+    folders: str
+    owners: list[list[int]]  # for root: each uid and gid of its entries, and how many have it
+
+
+Listing = dict[str, Listed]  # by path, parents first
+
+
+def split(names: str | None) -> list[str]:
+    return names.split("/") if names else []
+
+
+def take(changes: ChangeSet, left_out: Collection[str]) -> Listing:
+    """Save it in the stage's folder. Folders in `left_out` are not read."""
+    own, kept = os.path.join(changes.folder, FILE), _place_to_keep(changes)
+    earlier: Listing = {}
+    for source in own, kept:
+        with suppress(FileNotFoundError, SetupError):  # a power cut can leave a damaged one
+            earlier = _read(source)
+            break
+    with Folder(changes.workspace) as host:
+        listing, size = _refresh(host, earlier, left_out, bool(changes.sandbox_user))
+    if listing == earlier and (source == own or _link(kept, own)):
+        return listing
+    state.save(own, {"folders": listing})
+    if size >= _WORTH_KEEPING:
+        with suppress(OSError):  # it only saves time
+            _keep(own, kept)
+    return listing
+
+
+def load(changes: ChangeSet) -> Listing | None:
+    try:
+        return _read(os.path.join(changes.folder, FILE))
+    except FileNotFoundError:
+        return None
+
+
+def from_data(data: dict[str, list[Any]]) -> Listing:
+    return dict(zip(data, map(Listed._make, data.values()), strict=True))
+
+
+def _read(path: str) -> Listing:
+    return from_data(state.load(path)["folders"])
+
+
+def _refresh(
+    host: Folder, earlier: Listing, left_out: Collection[str], with_owners: bool
+) -> tuple[Listing, int]:
+    """Returns the number of entries too."""
+    listing: Listing = {}
+    pending, size, began = deque([""]), 0, time.time_ns()
+    while pending:
+        listed = earlier.get(path := pending.popleft())
+        try:
+            # Whatever this leads to is only compared. Reading goes through the resolver.
+            info = os.lstat(path or ".", dir_fd=host.fd)
+            if path in left_out or size > _MOST_ENTRIES:
+                listed = Listed(info.st_ino, info.st_mode & MODE, 0, None, "", [])
+            elif not listed or listed.ctime != info.st_ctime_ns or listed.inode != info.st_ino:
+                listed = _list(host, path, began, with_owners)
+        except OSError as error:
+            if error.errno in kernelfs.SHORTAGES:
+                raise
+            listed = Listed(0, 0, 0, None, "", [])
+        listing[path] = listed
+        if listed.names:
+            size += listed.names.count("/") + 1
+        if listed.folders:
+            pending += [join(path, name) for name in listed.folders.split("/")]
+    return listing, size
+
+
+def _list(host: Folder, path: str, began: int, with_owners: bool) -> Listed:
+    with host.dir(path) as fd, os.scandir(fd) as reader:
+        info = os.fstat(fd)
+        entries = list(reader)
+        folders = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+        owners = []
+        for entry in entries if with_owners else ():
+            try:
+                owners.append(entry.stat(follow_symlinks=False)[4:6])
+            except FileNotFoundError:
+                continue
+    tick = _SECOND // 20 if info.st_ctime_ns % _SECOND else 2 * _SECOND
+    return Listed(
+        info.st_ino,
+        info.st_mode & MODE,
+        info.st_ctime_ns if info.st_ctime_ns < began - tick else 0,
+        "/".join([entry.name for entry in entries]),
+        "/".join(folders),
+        [[*owner, count] for owner, count in Counter(owners).items()],
+    )
+
+
+def _place_to_keep(changes: ChangeSet) -> str:
+    state_folder = os.path.dirname(os.path.dirname(changes.folder))
+    name = sha256(os.fsencode(changes.workspace)).hexdigest()[:32]
+    return os.path.join(state_folder, "listings", name)
+
+
+def _link(source: str, target: str) -> bool:
+    with suppress(OSError):
+        os.utime(source)  # the least recently used are dropped
+        os.link(source, target)
+        return True
+    return False
+
+
+def _keep(own: str, kept: str) -> None:
+    state.make_private(folder := os.path.dirname(kept))
+    with suppress(FileNotFoundError):
+        os.unlink(kept)
+    os.link(own, kept)
+    by_age = sorted(
+        (os.path.join(folder, name) for name in os.listdir(folder)), key=os.path.getmtime
+    )
+    for path in by_age[:-_WORKSPACES_KEPT]:
+        os.unlink(path)
