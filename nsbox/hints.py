@@ -56,6 +56,7 @@ def of_failure(prepared: Prepared, outcome: Outcome, complaint: bytes) -> Iterat
     noexec = any(op[0] == "tmpfs" and op[2] & NOEXEC for op in prepared.plan["root"])
     yield from _whitelist(enforced["seccomp"], outcome, complaint)
     yield from _stack(outcome)
+    yield from prepared.hints
     if enforced["workspace"] == "overlay" and says(complaint, _OVERLAY_SIGNS):
         yield "the workspace's overlay may be the cause; try --workspace-mode copy"
     if enforced["workspace"] in ("overlay", "copy", "live") and b"fallocate failed" in complaint:

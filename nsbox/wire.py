@@ -18,8 +18,9 @@ Op: TypeAlias = tuple[Any, ...]
 # Who opens a bind's source when the caller is root: init, or the supervisor, which can reach into
 # other users' folders ("plain") and can also show the owner's files as the sandbox user's ("map").
 # "own" is "map" where the file system allows it, and else "plain".
+# "guest" is "map", unless the source has come to be root's since the plan was made.
 # "stage" is the workspace, whose changes go to the plan's `Stage`.
-Opener: TypeAlias = Literal["init", "plain", "map", "own", "stage"]
+Opener: TypeAlias = Literal["init", "plain", "map", "own", "guest", "stage"]
 
 # "buffer" is fed or captured by the supervisor; "stdout" makes stderr share that pipe.
 Stream: TypeAlias = Literal["buffer", "pipe", "terminal", "stdout"]

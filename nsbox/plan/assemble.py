@@ -43,6 +43,7 @@ class Prepared(NamedTuple):
     stamp: tuple[object, ...] | None  # of what its mounts show, if they can be made ahead of a run
     hold: BinaryIO | None  # on the image, to be closed when the sandbox is gone
     urgent: Sequence[str] = ()  # those of the warnings that come too late in a result
+    hints: tuple[str, ...] = ()  # for a command that fails
 
 
 def arguments(command: object) -> list[bytes]:
@@ -168,6 +169,7 @@ def _prepare(effective: Effective, protected: Sequence[str], place: Placing | No
         stamp,
         image.hold if image else None,
         urgent=shares.urgent,
+        hints=tuple(shares.hints),
     )
 
 

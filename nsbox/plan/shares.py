@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nsbox.errors import PolicyError
 from nsbox.linux.mounts import RDONLY
+from nsbox.plan.environment import HOME
 from nsbox.plan.paths import Trace, rebase, trace, within
 from nsbox.plan.tree import READ_ONLY, Rootfs, Tree
 from nsbox.policy.model import Filesystem
@@ -87,6 +88,7 @@ class Shares:
         self.shown: list[Shown] = []
         self.warnings: list[str] = []
         self.urgent: list[str] = []  # warnings that are of use only before the command starts
+        self.hints: list[str] = []  # for a command that fails
         self.workspace = workspace_of(files)
         same_path = self.workspace and (level < 2 or files.same_path)
         self.workspace_dest = self.workspace.real if self.workspace and same_path else WORKSPACE
@@ -124,6 +126,19 @@ class Shares:
                 wanted.append(Shown(way, share.dest or os.path.abspath(share.source), writable))
         for shown in sorted(wanted, key=lambda shown: shown.dest):
             self.show(tree, shown)
+        if any(not shown.staged and os.path.isdir(shown.source) for shown in self.shown):
+            self._let_git_trust(tree)
+
+    def _let_git_trust(self, tree: Tree) -> None:
+        """Git refuses another user's repository, lest its settings run code as the reader.
+
+        A sandbox has just one user, and a bind cannot always be shown as that user's.
+        """
+        places = ["/etc/gitconfig", f"{HOME}/.config/git/config"]
+        if self.rootfs:  # where a new file in /etc costs a mount for each of the others
+            places.reverse()
+        if place := next(filter(tree.is_free, places), None):
+            tree.add("file", place, b"[safe]\n\tdirectory = *\n")
 
     def show(self, tree: Tree, shown: Shown) -> None:
         shown = shown._replace(dest=tree.resolve(shown.dest))
@@ -137,8 +152,26 @@ class Shares:
         flags = READ_ONLY & ~RDONLY if shown.writable else READ_ONLY
         tree.bind(shown.dest, shown.source, flags, self._opener(shown))
         self.shown.append(shown)
+        if os.geteuid() == 0 and shown.writable and not shown.staged:
+            self._map_other_owners(tree, shown, flags)
         if not shown.writable:  # or the same files could be changed through another mount
             self.freeze(shown.way)
+
+    def _map_other_owners(self, tree: Tree, shown: Shown, flags: int) -> None:
+        """Ahead of the guards, which must lie on top."""
+        from nsbox.plan import owners
+
+        others = owners.find(shown.source)
+        for path, uid in others.folders:
+            dest, opener = rebase(path, shown.source, shown.dest), "guest" if uid else "map"
+            tree.follow_with(shown.dest, "bind", dest, os.fsencode(path), flags, opener)
+        if limited := others.left or [path for path, _ in others.folders]:
+            more = f" and {len(limited) - 1} more" if limited[1:] else ""
+            action = "changed" if others.left else "renamed or removed"
+            self.hints.append(
+                f"{limited[0]}{more} cannot be {action}, as a live mount can map only one owner; "
+                "a workspace in the mode rw or copy has no such limit"
+            )
 
     def freeze(self, way: Trace) -> None:
         self.frozen.append(way)
