@@ -26,6 +26,7 @@ _OVERLAY_SIGNS = (
 )
 _NEEDS_ROOT = b"sudo: ", b"su: Critical error", b"su: Authentication", b"ping: socket"
 _READ_ONLY = b"Read-only file system", b"EROFS"
+_DENIED = b"denied", b"not permitted", b"busy", b"cross-device", b"EACCES", b"EPERM", b"EBUSY"
 _NOT_EXECUTED = b"Permission denied", b"EACCES", b"failed to map segment"
 
 
@@ -56,7 +57,8 @@ def of_failure(prepared: Prepared, outcome: Outcome, complaint: bytes) -> Iterat
     noexec = any(op[0] == "tmpfs" and op[2] & NOEXEC for op in prepared.plan["root"])
     yield from _whitelist(enforced["seccomp"], outcome, complaint)
     yield from _stack(outcome)
-    yield from prepared.hints
+    if not complaint or says(complaint, _DENIED):
+        yield from prepared.hints
     if enforced["workspace"] == "overlay" and says(complaint, _OVERLAY_SIGNS):
         yield "the workspace's overlay may be the cause; try --workspace-mode copy"
     if enforced["workspace"] in ("overlay", "copy", "live") and b"fallocate failed" in complaint:

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from support import output, outside, sh
+from support import need_program, output, outside, sh
 
 import nsbox
 from nsbox.workspace import owners
@@ -99,10 +99,22 @@ def test_roots_private_files_stay_closed_in_another_owners_workspace(workspace, 
 
 def test_guards_lie_on_top_of_a_second_owners_mount(workspace):
     unpack(workspace, 0, 501)
-    outside("chmod u+s pkg/c", cwd=workspace)
+    outside("chmod u+s pkg/c; rm -r pkg/.git", cwd=workspace)
     guards = {"hidden": [workspace / "pkg/a"], "read_only": [workspace / "pkg/b"]}
     code = "cd pkg; cat a; for f in a b c d; do echo > $f && echo $f; done"
     assert output(code, workspace=workspace, workspace_mode="direct", **guards) == "d"
+
+
+@pytest.mark.parametrize("mode", ["rw", "direct"])
+def test_a_second_owner_under_gvisor(workspace, mode):
+    need_program("runsc")
+    unpack(workspace, 0, 501)
+    output(
+        "echo 2 >> pkg/large; touch pkg/n",
+        workspace=workspace,
+        workspace_mode=mode,
+        runtime="runsc",
+    )
 
 
 def test_a_live_bind_says_what_it_cannot_map(workspace):

@@ -135,7 +135,7 @@ class Shares:
         A sandbox has just one user, and a bind cannot always be shown as that user's.
         """
         places = ["/etc/gitconfig", f"{HOME}/.config/git/config"]
-        if self.rootfs:  # where a new file in /etc costs a mount for each of the others
+        if tree.in_base(places[0]):  # a new file in that /etc costs a mount for each of the others
             places.reverse()
         if place := next(filter(tree.is_free, places), None):
             tree.add("file", place, b"[safe]\n\tdirectory = *\n")

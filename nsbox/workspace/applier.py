@@ -31,7 +31,7 @@ class Applier:
     ) -> None:
         self._stage, self._host, self._conflicts, self.force = stage, host, conflicts, force
         self._owners = HostOwners(changes, steps, stage, host)
-        self._sync = changes.sync
+        self._sync, self._staged = changes.sync, cache(stage.stat)
         self._brief_name = f".nsbox-{changes.token}"
         # These two are by the inode in the stage, so that a file with many names is written once.
         self._drafts: dict[int, int] = {}
@@ -43,7 +43,7 @@ class Applier:
 
     def _keep_unchanged(self, step: Step) -> None:
         """A file that has only been given more names stays, and they are linked to it."""
-        new, now = self._stage.stat(step.path), self._host.stat(step.path)
+        new, now = self._staged(step.path), self._host.stat(step.path)
         if not (new and now and signature(now) == step.expected and stat.S_ISREG(now.st_mode)):
             return
         privileged = now.st_mode & (stat.S_ISUID | stat.S_ISGID) or self._host.attribute(
@@ -72,7 +72,7 @@ class Applier:
 
         for step in (step for step in steps if step.action in ("put", "unlink")):
             now, taken, freed = self._stat(step.path), 0, 0
-            if step.action == "put" and (new := self._stage.stat(step.path)):
+            if step.action == "put" and (new := self._staged(step.path)):
                 done = now and (now.st_size, now.st_mtime_ns) == (new.st_size, new.st_mtime_ns)
                 if new.st_ino not in written and not (done and signature(now) != step.expected):
                     taken = copying.room_for(self._stage, step.path, new)
@@ -142,7 +142,7 @@ class Applier:
         return signature(now) == signature(self._host.stat(first))
 
     def _source(self, step: Step) -> os.stat_result:
-        if (new := self._stage.stat(step.path)) is None:
+        if (new := self._staged(step.path)) is None:
             raise OSError(errno.EIO, "it is missing from the stage")
         return new
 

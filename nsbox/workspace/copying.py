@@ -45,7 +45,9 @@ def check_room(fd: int, needed: int, so_far: int = 0, use_reserve: bool = False)
     size, free = info.f_blocks * info.f_frsize, info.f_bavail * info.f_frsize
     reserve = 0 if use_reserve or size <= RESERVE else RESERVE
     if size and needed > free - reserve:
-        figures = f"{-(-needed >> 20)}m more is needed, and the disk has {free >> 20}m free"
+        figures = (
+            f"at least {-(-needed >> 20)}m more is needed, and the disk has {free >> 20}m free"
+        )
         spared = f", of which nsbox leaves the last {RESERVE >> 20}m" if needed <= free else ""
         raise OSError(errno.ENOSPC, figures + spared)
 

@@ -34,7 +34,7 @@ class Epochs:
         # What earlier listings said about those: see `holder` and `folder`.
         self._holders: dict[str, int | None] = stored.get("holders", {})
         self._folders: dict[str, list[int] | None] = stored.get("folders", {})
-        self.covered = listing.from_data(stored.get("covered", {}))
+        self.covered = listing.from_data(stored.get("covered", [[]]))
         self._names: dict[str, set[str]] = {}
 
     def of_entry(self, path: str) -> int:
@@ -108,7 +108,7 @@ def advance(changes: ChangeSet) -> int:
         "merged": merged,
         "holders": {path: before.holder(path) for path in (*covering, *merged) if path},
         "folders": {path: before.folder(path) for path in merged},
-        "covered": covered,
+        "covered": listing.as_data(covered),
     }
     state.save(os.path.join(changes.folder, FILE), record)
     return now

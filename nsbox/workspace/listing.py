@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -29,14 +29,14 @@ _SECOND = 10**9
 
 
 class Listed(NamedTuple):
-    """One folder. Names are joined by slashes, which is far quicker to load than lists."""
+    """One folder. Its lists are joined by slashes, as strings are far quicker to load."""
 
     inode: int
     mode: int
     ctime: int  # 0 if a later change might get the same one
     names: str | None  # None if it could not be read
     folders: str
-    owners: list[list[int]]  # for root: each uid and gid of its entries, and how many have it
+    owners: str  # for root: UID:GID:COUNT for each owner of its entries
 
 
 Listing = dict[str, Listed]  # by path, parents first
@@ -58,7 +58,7 @@ def take(changes: ChangeSet, left_out: Collection[str]) -> Listing:
         listing, size = _refresh(host, earlier, left_out, bool(changes.sandbox_user))
     if listing == earlier and (source == own or _link(kept, own)):
         return listing
-    state.save(own, {"folders": listing})
+    state.save(own, {"columns": as_data(listing)})
     if size >= _WORTH_KEEPING:
         with suppress(OSError):  # it only saves time
             _keep(own, kept)
@@ -72,12 +72,26 @@ def load(changes: ChangeSet) -> Listing | None:
         return None
 
 
-def from_data(data: dict[str, list[Any]]) -> Listing:
-    return dict(zip(data, map(Listed._make, data.values()), strict=True))
+def as_data(listing: Listing) -> list[Sequence[Any]]:
+    return [list(listing), *zip(*listing.values(), strict=True)]
+
+
+def from_data(columns: list[Sequence[Any]]) -> Listing:
+    rows = map(Listed._make, zip(*columns[1:], strict=True))
+    return dict(zip(columns[0], rows, strict=True))
+
+
+def owners_in(owners: str) -> Iterator[tuple[int, int, int]]:
+    for each in split(owners):
+        uid, gid, count = map(int, each.split(":"))
+        yield uid, gid, count
 
 
 def _read(path: str) -> Listing:
-    return from_data(state.load(path)["folders"])
+    try:
+        return from_data(state.load(path)["columns"])
+    except (LookupError, TypeError, ValueError) as error:
+        raise SetupError(f"{path} is damaged: {error!r}") from None
 
 
 def _refresh(
@@ -92,13 +106,13 @@ def _refresh(
             # Whatever this leads to is only compared. Reading goes through the resolver.
             info = os.lstat(path or ".", dir_fd=host.fd)
             if path in left_out or size > _MOST_ENTRIES:
-                listed = Listed(info.st_ino, info.st_mode & MODE, 0, None, "", [])
+                listed = Listed(info.st_ino, info.st_mode & MODE, 0, None, "", "")
             elif not listed or listed.ctime != info.st_ctime_ns or listed.inode != info.st_ino:
                 listed = _list(host, path, began, with_owners)
         except OSError as error:
             if error.errno in kernelfs.SHORTAGES:
                 raise
-            listed = Listed(0, 0, 0, None, "", [])
+            listed = Listed(0, 0, 0, None, "", "")
         listing[path] = listed
         if listed.names:
             size += listed.names.count("/") + 1
@@ -125,7 +139,7 @@ def _list(host: Folder, path: str, began: int, with_owners: bool) -> Listed:
         info.st_ctime_ns if info.st_ctime_ns < began - tick else 0,
         "/".join([entry.name for entry in entries]),
         "/".join(folders),
-        [[*owner, count] for owner, count in Counter(owners).items()],
+        "/".join(f"{uid}:{gid}:{count}" for (uid, gid), count in Counter(owners).items()),
     )
 
 

@@ -28,7 +28,7 @@ from nsbox.workspace.folder import (
     join,
     remove_tree,
 )
-from nsbox.workspace.listing import Listing
+from nsbox.workspace.listing import Listing, owners_in
 from nsbox.workspace.store import ChangeSet, Step
 
 LAYER = "owned"
@@ -81,9 +81,9 @@ def lay_out(changes: ChangeSet, listing: Listing) -> None:
 def _owner_to_map(listing: Listing, top: Owner) -> Owner:
     """The one that saves the most stand-ins. Not root, whose private files would open."""
     counts: Counter[Owner] = Counter()
-    for listed in listing.values():
-        for uid, gid, count in listed.owners:
-            counts[uid, gid] += count
+    for owners, folders in Counter(listed.owners for listed in listing.values()).items():
+        for uid, gid, count in owners_in(owners):
+            counts[uid, gid] += count * folders
     usual = sum(count for (uid, _), count in counts.items() if uid == top[0])
     best = max((owner for owner in counts if owner[0]), key=counts.__getitem__, default=top)
     return best if counts[best] > usual + _WORTH_SWITCHING else top
@@ -95,9 +95,9 @@ def _of_other_owners(
     """With the folders above them, parents first."""
     found: dict[str, os.stat_result] = {}
     may_open = partial(_is_shared, top)
-    for folder, listed in listing.items():
-        if all(uid == mapped for uid, _, _ in listed.owners):
-            continue
+    kinds = {listed.owners for listed in listing.values()}
+    mixed = {owners for owners in kinds if any(uid != mapped for uid, _, _ in owners_in(owners))}
+    for folder in (folder for folder, listed in listing.items() if listed.owners in mixed):
         way = [path for path in (folder, *ancestors(folder)) if path and path not in found]
         above = {path: info for path in reversed(way) if (info := host.stat(path))}
         if len(above) < len(way) or not all(is_dir(i) and may_open(i) for i in above.values()):
