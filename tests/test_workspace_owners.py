@@ -81,7 +81,8 @@ def test_a_second_owner_that_arrives_in_a_lasting_sandbox(workspace, mode):
 
 
 @pytest.mark.parametrize("mode", ["rw", "copy", "direct"])
-def test_roots_private_files_stay_closed_in_another_owners_workspace(workspace, mode):
+def test_roots_private_files_stay_closed_in_another_owners_workspace(workspace, mode, monkeypatch):
+    monkeypatch.setattr("nsbox.plan.owners._MOST_FOR_A_HINT", 0)
     outside(
         """
         mkdir open shut mixed; echo secret | tee key shut/f mixed/key; echo 1 > open/f

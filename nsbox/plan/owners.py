@@ -16,46 +16,47 @@ from typing import NamedTuple
 from nsbox.workspace.folder import is_roots_secret
 
 _MOST_MOUNTS = 100
+_MOST_FOR_A_HINT = 5000  # entries, beyond which a file's owner is not worth a stat
 
 
 class Others(NamedTuple):
     folders: list[tuple[str, int]]  # those to mount, parents first, each with its owner
-    left: list[str]  # the entries that stay another user's
+    left: list[str]  # some entries that stay another user's
 
 
 def find(top: str) -> Others:
-    owner = os.stat(top).st_uid
-    found, secrets = _walk(top, owner, set())
-    closed = {str(above) for path in secrets for above in PurePath(path).parents}
-    if any(uid == 0 and path in closed for path, uid in found.folders):
-        found, _ = _walk(top, owner, closed)
-    return found
+    owner, closed = os.stat(top).st_uid, set[str]()
+    while True:
+        found, secrets = _walk(top, owner, closed)
+        closed |= {str(above) for path in secrets for above in PurePath(path).parents}
+        if not any(uid == 0 and path in closed for path, uid in found.folders):
+            return found
 
 
 def _walk(top: str, owner: int, closed: set[str]) -> tuple[Others, list[str]]:
     """Returns root's secrets too. The `closed` folders hold some, so root is not mapped there."""
-    found, secrets, pending = Others([], []), [], deque([(top, owner)])
+    found, secrets, pending, seen = Others([], []), [], deque([(top, owner, False)]), 0
     while pending:
-        folder, mapped = pending.popleft()
-        for path, info in _entries(folder):
-            is_folder, uid = stat.S_ISDIR(info.st_mode), info.st_uid
+        folder, mapped, is_leaf = pending.popleft()
+        files_too = seen < _MOST_FOR_A_HINT or (mapped == 0 and owner != 0)
+        for path, info in _entries(folder, files_too) if files_too or not is_leaf else ():
+            is_folder, uid, seen = stat.S_ISDIR(info.st_mode), info.st_uid, seen + 1
             if owner and is_roots_secret(info):
                 secrets.append(path)
                 continue
             allowed = (uid or path not in closed) and len(found.folders) < _MOST_MOUNTS
             # A mount point cannot be renamed, so a folder that all can write to is better without.
-            if is_folder and uid != mapped and allowed and not info.st_mode & stat.S_IWOTH:
+            mounted = is_folder and uid != mapped and allowed and not info.st_mode & stat.S_IWOTH
+            if mounted:
                 found.folders.append((path, uid))
-                pending.append((path, uid))
-                continue
-            if uid != mapped and not stat.S_ISLNK(info.st_mode):
+            elif uid != mapped and not stat.S_ISLNK(info.st_mode):
                 found.left.append(path)
-            if is_folder:
-                pending.append((path, mapped))
+            if is_folder:  # with two links it has no subfolder
+                pending.append((path, uid if mounted else mapped, info.st_nlink == 2))
     return found, secrets
 
 
-def _entries(folder: str) -> list[tuple[str, os.stat_result]]:
+def _entries(folder: str, files_too: bool) -> list[tuple[str, os.stat_result]]:
     found = []
     with (
         suppress(FileNotFoundError, NotADirectoryError, PermissionError),
@@ -63,7 +64,8 @@ def _entries(folder: str) -> list[tuple[str, os.stat_result]]:
     ):
         for entry in entries:
             try:
-                found.append((entry.path, entry.stat(follow_symlinks=False)))
+                if files_too or entry.is_dir(follow_symlinks=False):
+                    found.append((entry.path, entry.stat(follow_symlinks=False)))
             except FileNotFoundError:
                 continue
     return found

@@ -166,7 +166,7 @@ class Shares:
             dest, opener = rebase(path, shown.source, shown.dest), "guest" if uid else "map"
             tree.follow_with(shown.dest, "bind", dest, os.fsencode(path), flags, opener)
         if limited := others.left or [path for path, _ in others.folders]:
-            more = f" and {len(limited) - 1} more" if limited[1:] else ""
+            more = " and others" if limited[1:] else ""
             action = "changed" if others.left else "renamed or removed"
             self.hints.append(
                 f"{limited[0]}{more} cannot be {action}, as a live mount can map only one owner; "
