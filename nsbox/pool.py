@@ -43,6 +43,7 @@ class Pool:
         except ValueError as error:
             raise PolicyError(f"size: {error}") from None
         blueprint = self._blueprint = Blueprint(layers.resolve(settings), tool, approve, on_event)
+        layers.refuse_kept_home(blueprint.effective, "a pool")
         self._shelf = reserve.Shelf(1, self._size, None)
         self._owner: int | None = os.getpid()
         supervisor = blueprint.supervisor()

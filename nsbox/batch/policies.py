@@ -28,6 +28,7 @@ def for_batch(effective: Effective) -> Effective:
         raise PolicyError("level 0 has no sandbox that could keep the jobs of a batch apart")
     if policy.network.publish:
         raise PolicyError("--publish cannot go with a batch: its jobs would vie for the port")
+    layers.refuse_kept_home(effective, "a batch")
     if not files.workspace:
         files = replace(files, tmpfs={WORKSPACE: Tmpfs(_WORKSPACE_SIZE)} | files.tmpfs)
         process = replace(process, cwd=os.path.join(WORKSPACE, process.cwd or ""))

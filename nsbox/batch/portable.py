@@ -38,8 +38,10 @@ def terms(given: Mapping[str, Any], effective: Effective, approve: tuple[str, ..
         flags.values["hidden"] = (*hidden, *map(os.path.abspath, filter(os.path.lexists, hidden)))
     policy = effective.policy
     # Never the variables of Ray's worker, which hold the cluster's credentials.
-    passed = {"env_mode": "clean", "env": environment.passed(policy) | policy.process.env}
-    sources += [flags, Layer("the caller's environment", values=passed)]
+    env = environment.passed(policy) | dict(effective.from_env_files) | policy.process.env
+    sources += [flags, Layer("the caller's environment", values={"env_mode": "clean", "env": env})]
+    for source in sources:
+        source.values.pop("env_file", None)  # a node does not have the files
     walls = {name: SETTINGS[name].value_in(policy) for name in layers.WALLS}
     walls = {name: value for name, value in walls.items() if value != SETTINGS[name].default}
     sources.append(Layer("the caller's configuration", values=walls))

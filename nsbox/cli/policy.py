@@ -49,9 +49,11 @@ def show_effective(name: str | None, as_json: bool, **flags: Any) -> None:
     flags["policy"] += () if name is None else (name,)
     effective = layers.resolve(options.given(flags), flags=True)
     document, origins = describe.as_document(effective), describe.origins(effective)
-    host_wide = describe.host_wide(effective)
+    host_wide, notes = describe.host_wide(effective), list(effective.notes)
+    if effective.from_env_files:
+        notes.append(f"env_file sets {', '.join(dict(effective.from_env_files))}")
     if as_json:
-        show_json({"policy": document, **host_wide, "origins": origins, "notes": effective.notes})
+        show_json({"policy": document, **host_wide, "origins": origins, "notes": notes})
         return
     show(f"version = {document['version']}")
     for key in filter(origins.__contains__, document):
@@ -68,7 +70,7 @@ def show_effective(name: str | None, as_json: bool, **flags: Any) -> None:
         for key, value in table.items():
             line = f"# {section}.{key} " + ("is not set" if value is None else f"= {_toml(value)}")
             show(f"{line:40}  # {origins[f'{section}.{key}']}")
-    for note in effective.notes:
+    for note in notes:
         say(note)
 
 

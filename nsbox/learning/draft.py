@@ -73,6 +73,8 @@ class Draft:
                 self.notes.append("the upstream proxy has a password, so it is left out")
             elif keyword == "hidden":  # which can also be meant as the sandbox sees it
                 self.values[keyword] = tuple(each for p in value for each in self._readings(p))
+            elif keyword == "env_file":
+                self.values[keyword] = tuple(map(self._path, value))
             elif keyword not in _HOST_PATHS or not value:
                 self.values[keyword] = value
             elif isinstance(value, tuple):

@@ -85,7 +85,7 @@ def _prepare(effective: Effective, protected: Sequence[str], place: Placing | No
     shares = Shares(msgspec.structs.replace(files, rootfs=image.rootfs) if image else files, level)
     access = network.Access(effective)
     threads = _threads(policy)
-    given = environment.passed(policy) | process.env
+    given = environment.passed(policy) | dict(effective.from_env_files) | process.env
     env = environment.base(policy, threads) | (image.env if image else {}) | given
     env |= access.env | process.env  # an inherited proxy variable would point out of reach
     start = (
@@ -262,6 +262,10 @@ def _add_root(
     shares.place_binds(tree)
     if place:
         place(tree, shares, env)
+    if files.keep_home:
+        from nsbox.plan import home
+
+        home.place(tree, shares, {})
     shares.link_workspace(tree)
     masks = guards.place(shares, tree, protected)
     plan["root"] = tree.operations()

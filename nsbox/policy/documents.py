@@ -80,15 +80,19 @@ def load(path: str) -> Document:
     return parse(path, content)
 
 
-def parse(name: str, content: bytes) -> Document:
-    if len(content) > _LARGEST:
-        raise PolicyError(f"{name}: the file is larger than 1 MiB")
+def decode(name: str, content: bytes) -> str:
     try:
         source = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise PolicyError(f"{name}, line {line}: not UTF-8 or UTF-16; save it as UTF-8") from None
-    source = source.lstrip(codecs.BOM_UTF8.decode()).replace("\r\n", "\n").replace("\r", "\n")
+    return source.lstrip(codecs.BOM_UTF8.decode()).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse(name: str, content: bytes) -> Document:
+    if len(content) > _LARGEST:
+        raise PolicyError(f"{name}: the file is larger than 1 MiB")
+    source = decode(name, content)
     ending = os.path.splitext(name)[1].lower()
     if ending == ".json" or (ending != ".toml" and source.lstrip().startswith("{")):
         return Document(name, _parse_json(name, source), source, is_json=True)

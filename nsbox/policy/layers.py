@@ -42,6 +42,7 @@ class Effective(NamedTuple):
     unapproved: tuple[str, ...] = ()  # the network access that only a policy asked for, as flags
     chosen: frozenset[str] = frozenset()  # the limits that fall back only with limit_fallback
     mandated: frozenset[str] = frozenset()  # those that never do: the administrator's ceilings
+    from_env_files: tuple[tuple[str, str], ...] = ()  # read once, as one may be a pipe
 
 
 def resolve(
@@ -92,8 +93,14 @@ def combine(layers: list[Layer], interactive: bool = False) -> Effective:
     merger.cap()
     merger.check()
     seccomp = merger.values["seccomp"]
+    policy = model.build(merger.values)
+    variables = {}
+    if policy.process.env_file:
+        from nsbox.policy import env_files
+
+        variables = env_files.read(policy)
     return Effective(
-        model.build(merger.values),
+        policy,
         merger.origins,
         frozenset(merger.ranks),
         merger.ceilings,
@@ -103,6 +110,7 @@ def combine(layers: list[Layer], interactive: bool = False) -> Effective:
         network_modes.unapproved(merger.values, layers) if networked else (),
         _chosen(layers, merger.ranks),
         frozenset(name for layer in layers if _mandates(layer) for name in _ceilings(layer)),
+        tuple(variables.items()),
     )
 
 
@@ -255,7 +263,8 @@ class Merger:
                     self.conflict(keyword, "syscall_mode", "a blacklist has only denied calls")
         if (values["memory_reservation"] or 0) > (values["memory"] or float("inf")):
             self.conflict("memory_reservation", "memory", "it cannot be more than the limit")
-        for keyword in ("protected", "workspace_mode") if not values["workspace"] else ():
+        of_workspace = ["protected", "workspace_mode", *filter(values.get, ["keep_home"])]
+        for keyword in of_workspace if not values["workspace"] else ():
             if self.origins.get(keyword) in ("flag", "keyword"):  # a file may be for many runs
                 raise PolicyError(f"{self.cite(keyword)} needs a workspace")
         direct = values["workspace"] and values["workspace_mode"] == "direct"
@@ -263,6 +272,8 @@ class Merger:
             self.conflict("protected", "workspace_mode", "a live bind withholds nothing")
         at_once = values["workspace"] and values["workspace_mode"] in ("live", "direct")
         live = "read_write" if values["read_write"] else "workspace_mode" if at_once else None
+        if not live and values["workspace"] and values["keep_home"]:
+            live = "keep_home"
         for keyword in {"max_total_size", "max_inodes"} & asked:
             if live and values[keyword] is not None:
                 self.conflict(keyword, live, "it cannot cover a live bind")
@@ -272,6 +283,12 @@ class Merger:
 
     def cite(self, keyword: str) -> str:
         return _cite(SETTINGS[keyword], self.values[keyword], self.origins)
+
+
+def refuse_kept_home(effective: Effective, what: str) -> None:
+    if effective.policy.filesystem.keep_home and effective.policy.filesystem.workspace:
+        why = "its runs would share the home; switch keep_home off"
+        raise PolicyError(f"{cite(effective, 'keep_home')} cannot go with {what}: {why}")
 
 
 def cite(effective: Effective, keyword: str) -> str:
