@@ -81,7 +81,7 @@ class Channel:
             return marshal.loads(packet[1:]), fds
         with open(fds.pop(), "rb") as file:
             file.seek(0)
-            return marshal.load(file), fds
+            return marshal.loads(file.read()), fds  # `load` would make a call for each value
 
     def report(self, *fields: object, fds: Sequence[int] = ()) -> None:
         self._send(os.fsencode("\0".join(map(str, fields)))[:_PACKET], fds)
