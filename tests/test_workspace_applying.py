@@ -250,6 +250,16 @@ def test_a_power_cut_loses_nothing(tmp_path, few):
         assert before == applied or not name.endswith("end")
 
 
+@pytest.mark.parametrize("sync", [True, False])
+def test_a_small_change_waits_for_no_other_data(workspace, monkeypatch, sync):
+    synced, fsync = [], os.fsync
+    monkeypatch.setattr(os, "fsync", lambda fd: (synced.append(os.fstat(fd).st_ino), fsync(fd)))
+    monkeypatch.delattr(syncing, "_file_system")
+    assert sh("echo 1 > f", workspace=workspace, sync=sync).ok
+    wanted = {workspace.stat().st_ino, (workspace / "f").stat().st_ino}
+    assert wanted <= set(synced) if sync else not synced
+
+
 def test_a_stage_that_may_not_have_reached_the_disk_is_not_replayed(workspace, state):
     (workspace / "f").write_text("good")
     run_id = sh("echo new > f", workspace=workspace, protected=["f"]).id

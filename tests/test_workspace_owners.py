@@ -80,6 +80,13 @@ def test_a_second_owner_that_arrives_in_a_lasting_sandbox(workspace, mode):
     assert owners_in(workspace, "pkg/a") == {"501:20"}
 
 
+def test_a_second_owner_beside_the_state_folder(tmp_path):
+    unpack(tmp_path, 0, 501)
+    with nsbox.Sandbox(workspace=tmp_path) as box:
+        box.checkpoint()
+        assert box.run("echo 2 >> pkg/large", check=True).enforced["workspace"] == "overlay"
+
+
 @pytest.mark.parametrize("mode", ["rw", "copy", "direct"])
 def test_roots_private_files_stay_closed_in_another_owners_workspace(workspace, mode, monkeypatch):
     monkeypatch.setattr("nsbox.plan.owners._MOST_FOR_A_HINT", 0)

@@ -18,6 +18,8 @@ _FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 0, 1, 6
 _MOVE_FROM_FD, _MOVE_TO_FD = 0x04, 0x40
 _MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
 
+Options = dict[bytes, bytes | None]
+
 
 def clone_tree(fd: int, name: bytes = b"") -> int:
     """A detached bind of `fd`, or of its entry `name`, and of every mount below it."""
@@ -47,7 +49,7 @@ def _setattr(tree: int, attr: bytes, recursive: bool) -> None:
     syscall("mount_setattr", tree, b"", flags, attr, len(attr))
 
 
-def new_filesystem(kind: bytes, flags: int, options: dict[bytes, bytes | None]) -> int:
+def new_filesystem(kind: bytes, flags: int, options: Options) -> int:
     """A detached mount of a fresh file system."""
     context = syscall("fsopen", kind, 1)
     try:
@@ -62,26 +64,31 @@ def new_filesystem(kind: bytes, flags: int, options: dict[bytes, bytes | None]) 
 
 def new_overlay(lower: int, stage: bytes, privileged: bool) -> int:
     """An overlay of `lower`, which it closes, with the upper layer `stage`/files."""
+    # Each changed file is whole in the upper layer. Volatile, or unmounting syncs the disk.
+    options: Options = {b"metacopy": b"off", b"volatile": None}
+    options |= {b"redirect_dir": b"on"} if privileged else {b"userxattr": None}
+    return _overlay(lower, stage, options)
+
+
+def new_read_only_overlay(lower: int, stage: bytes) -> int:
+    """Likewise, but a file of the upper layer may leave its data in `lower`.
+
+    Nothing writes to that layer, but a second lower one could not lie within `lower`.
+    """
+    return _overlay(lower, stage, {b"ro": None, b"metacopy": b"on", b"redirect_dir": b"on"})
+
+
+def _overlay(lower: int, stage: bytes, options: Options) -> int:
     layers = {b"lowerdir": lower}
     try:
         layers[b"upperdir"] = open_exact(stage + b"/files")
         layers[b"workdir"] = open_exact(stage + b"/work")
         # By descriptor, as a comma or a colon in a path would be read as a separator.
-        options: dict[bytes, bytes | None] = {k: b"/proc/self/fd/%d" % v for k, v in layers.items()}
-        # Each changed file is whole in the upper layer. Volatile, or unmounting syncs the disk.
-        options |= {b"index": b"off", b"metacopy": b"off", b"volatile": None}
-        options |= {b"redirect_dir": b"on"} if privileged else {b"userxattr": None}
-        return new_filesystem(b"overlay", NOSUID | NODEV, options)
+        paths: Options = {key: b"/proc/self/fd/%d" % fd for key, fd in layers.items()}
+        return new_filesystem(b"overlay", NOSUID | NODEV, {**paths, b"index": b"off", **options})
     finally:
         for fd in layers.values():
             os.close(fd)
-
-
-def new_read_only_overlay(top: int, bottom: int) -> int:
-    """Its top layer may have files whose data is in the other."""
-    layers = b"/proc/self/fd/%d:/proc/self/fd/%d" % (top, bottom)
-    options = {b"lowerdir": layers, b"metacopy": b"on", b"redirect_dir": b"on"}
-    return new_filesystem(b"overlay", RDONLY | NOSUID | NODEV, {**options})
 
 
 def attach(tree: int, target: int, name: bytes = b"") -> None:

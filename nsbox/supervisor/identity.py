@@ -122,9 +122,8 @@ class Identity:
                     mounts.map_ids(lower, mapping)
                     mounts.attach(lower, open_exact(folder + b"/lower"))
                     if b"owned" in os.listdir(folder):
-                        mapped, stand_ins = lower, open_exact(folder + b"/owned")
-                        lower = mounts.new_read_only_overlay(stand_ins, mapped)
-                        mounts.attach(lower, mapped)
+                        lower = mounts.new_read_only_overlay(lower, folder + b"/owned")
+                        mounts.attach(lower, open_exact(folder + b"/lower"))
                     tree = mounts.new_overlay(lower, folder, privileged=True)
                 elif stage["overlay"]:
                     tree = mounts.new_overlay(open_exact(workspace), folder, privileged=False)

@@ -26,6 +26,7 @@ FILE = "listing.json"
 _WORTH_KEEPING, _MOST_ENTRIES = 2000, 1_000_000
 _WORKSPACES_KEPT = 8
 _SECOND = 10**9
+_LEFT_OUT = -1  # in place of a ctime
 
 
 class Listed(NamedTuple):
@@ -46,14 +47,16 @@ def split(names: str | None) -> list[str]:
     return names.split("/") if names else []
 
 
-def take(changes: ChangeSet, left_out: Collection[str]) -> Listing:
-    """Save it in the stage's folder. Folders in `left_out` are not read."""
+def take(changes: ChangeSet, left_out: Collection[str] | None) -> Listing:
+    """Save it in the stage's folder. Folders in `left_out` are not read; None repeats them."""
     own, kept = os.path.join(changes.folder, FILE), _place_to_keep(changes)
     earlier: Listing = {}
     for source in own, kept:
         with suppress(FileNotFoundError, SetupError):  # a power cut can leave a damaged one
             earlier = _read(source)
             break
+    if left_out is None:
+        left_out = [path for path, listed in earlier.items() if listed.ctime == _LEFT_OUT]
     with Folder(changes.workspace) as host:
         listing, size = _refresh(host, earlier, left_out, bool(changes.sandbox_user))
     if listing == earlier and (source == own or _link(kept, own)):
@@ -106,7 +109,8 @@ def _refresh(
             # Whatever this leads to is only compared. Reading goes through the resolver.
             info = os.lstat(path or ".", dir_fd=host.fd)
             if path in left_out or size > _MOST_ENTRIES:
-                listed = Listed(info.st_ino, info.st_mode & MODE, 0, None, "", "")
+                mark = _LEFT_OUT if path in left_out else 0
+                listed = Listed(info.st_ino, info.st_mode & MODE, mark, None, "", "")
             elif not listed or listed.ctime != info.st_ctime_ns or listed.inode != info.st_ino:
                 listed = _list(host, path, began, with_owners)
         except OSError as error:

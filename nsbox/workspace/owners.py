@@ -4,11 +4,12 @@ An id-mapped mount turns just one owner into the sandbox user. So the entries of
 stand-ins, in a layer between the workspace and the overlay's upper one:
 
 lower/      the mount point of the workspace. Its owner is the one to map.
-owned/      the stand-ins, if there are any
+owned/      if there are stand-ins: files/ has them, and work/ is for the kernel
 """
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 from collections import Counter
@@ -72,8 +73,9 @@ def lay_out(changes: ChangeSet, listing: Listing) -> None:
                 return
         remove_tree(top)
         if wanted:
-            state.make_private(top)
-            with Folder(top) as layer:
+            for name in "files", "work":
+                state.make_private(os.path.join(top, name))
+            with Folder(os.path.join(top, "files")) as layer:
                 _stand_in(host, layer, wanted, owners)
             os.setxattr(top, _DIGEST, digest)
 
@@ -102,7 +104,7 @@ def _of_other_owners(
         above = {path: info for path in reversed(way) if (info := host.stat(path))}
         if len(above) < len(way) or not all(is_dir(i) and may_open(i) for i in above.values()):
             continue
-        with suppress(FileNotFoundError, NotADirectoryError):
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             others = {
                 join(folder, name): info
                 for name, info in host.entries(folder).items()
@@ -132,13 +134,13 @@ def _stand_in(
                 if info.st_nlink > 1 and not is_dir(info):
                     first_names.setdefault(info.st_ino, path)
             except OSError as error:
-                if error.errno not in ABSENT:
+                if error.errno not in (*ABSENT, errno.EACCES, errno.EAGAIN):
                     raise
-                with suppress(FileNotFoundError):  # the host has just removed it
+                with suppress(FileNotFoundError):  # it has just gone, or not even root can read it
                     os.unlink(name, dir_fd=folder)
     for path, info in reversed(wanted.items()):
         if is_dir(info):
-            with suppress(FileNotFoundError), layer.dir(path) as fd:
+            with suppress(FileNotFoundError, PermissionError), layer.dir(path) as fd:
                 copying.finish_folder(fd, host, path, info)
 
 

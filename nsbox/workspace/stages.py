@@ -59,11 +59,11 @@ def prepare(changes: ChangeSet, left_empty: list[str]) -> tuple[int, int]:
 def resume(changes: ChangeSet) -> int:
     """Between two mounts of an overlay. Returns the new one's start."""
     since = epochs.advance(changes)
-    _survey(changes, [])
+    _survey(changes, None)
     return since
 
 
-def _survey(changes: ChangeSet, left_empty: list[str]) -> None:
+def _survey(changes: ChangeSet, left_empty: list[str] | None) -> None:
     if changes.sandbox_user:
         owners.lay_out(changes, listing.take(changes, left_empty))
     elif not changes.discard:

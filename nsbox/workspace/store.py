@@ -26,6 +26,7 @@ from nsbox.workspace import syncing
 from nsbox.workspace.folder import Folder, ancestors, remove_tree
 
 _NAME = re.compile(r"[0-9a-f]{16}")
+_READ_WHEN_APPLYING = "epochs.json", "git.json"
 CONFLICT = "it was changed outside the sandbox meanwhile"
 
 # running: no journal yet. applying: the journal is to be carried out by whoever comes next.
@@ -106,6 +107,8 @@ class ChangeSet:
             paths |= {above for path in paths for above in ancestors(path)}
         with Folder(self.files) as stage:
             syncing.entries(stage, paths, one_by_one)
+        with Folder(self.folder) as own:
+            syncing.entries(own, list(filter(own.stat, _READ_WHEN_APPLYING)), one_by_one=True)
         syncing.folder(os.path.dirname(self.folder))
         self.boot = None
 
