@@ -7,7 +7,7 @@ import signal
 from typing import TYPE_CHECKING, Any
 
 from nsbox import endings, hints, text
-from nsbox.plan import network, system
+from nsbox.plan import missing, network, system
 from nsbox.policy.model import SETTINGS
 from nsbox.result import Result, Usage, Violation
 
@@ -101,6 +101,7 @@ def judge(
     if code and argv and not outcome["exec_status"]:
         warnings += network.hints(argv, prepared.enforced, complaint)
         warnings += system.hints(prepared.plan["root"], complaint)
+    warnings += missing.hints(prepared.plan, argv, stderr if outcome["exec_status"] else complaint)
     warnings += settled.warnings if settled else ()
     apply_error = text.printable(settled.error) if settled and settled.error else None
     code = code or (endings.NOT_ALL_APPLIED if apply_error else 0)

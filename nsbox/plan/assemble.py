@@ -25,6 +25,7 @@ from nsbox.seccomp import cache, chain
 from nsbox.text import printable
 
 if TYPE_CHECKING:
+    from nsbox.plan.toolchains import Toolchains
     from nsbox.seccomp.compiler import Chain
     from nsbox.wire import Limits, Plan
 
@@ -86,7 +87,13 @@ def _prepare(effective: Effective, protected: Sequence[str], place: Placing | No
     access = network.Access(effective)
     threads = _threads(policy)
     given = environment.passed(policy) | dict(effective.from_env_files) | process.env
-    env = environment.base(policy, threads) | (image.env if image else {}) | given
+    env = environment.base(policy, threads) | (image.env if image else {})
+    tools = None
+    if files.toolchains:
+        from nsbox.plan.toolchains import Toolchains
+
+        tools = Toolchains(policy, shares)
+    env |= (tools.env if tools else {}) | given
     env |= access.env | process.env  # an inherited proxy variable would point out of reach
     start = (
         shares.workspace_dest if shares.workspace else environment.HOME if level else os.getcwd()
@@ -131,7 +138,7 @@ def _prepare(effective: Effective, protected: Sequence[str], place: Placing | No
     }
     if level:
         trusted = [*protected, *effective.files, *filter(None, [policy.images.allowed_signers])]
-        _add_root(plan, policy, shares, access, threads, env, trusted, place)
+        _add_root(plan, policy, shares, access, threads, env, trusted, place, tools)
         filters = _filters(policy, shares)
         if not runsc:
             compiled = cache.compiled(filters, chain.identity_of(policy))
@@ -199,6 +206,7 @@ def _surroundings() -> tuple[object, ...]:
 def _is_simple(prepared: Prepared, policy: Policy) -> bool:
     simple = policy.process.env_mode == "clean" and "/" not in policy.syscalls.profile
     simple &= not policy.process.selinux  # which may have turned permissive
+    simple &= not policy.filesystem.toolchains  # which follow the caller's variables
     return simple and prepared.plan["shares_nothing"]
 
 
@@ -224,7 +232,7 @@ def renew(prepared: Prepared, effective: Effective) -> Prepared | None:
 def is_quick(policy: Policy) -> bool:
     """Whether planning and finishing a run is sure not to wait for a disk, a lock or a program."""
     files = policy.filesystem
-    slow = files.workspace or files.read_write or files.python or files.image
+    slow = files.workspace or files.read_write or files.python or files.image or files.toolchains
     return not (slow or policy.network.mode != "none")
 
 
@@ -237,6 +245,7 @@ def _add_root(
     env: dict[str, str],
     protected: list[str],
     place: Placing | None,
+    tools: Toolchains | None,
 ) -> None:
     files, process = policy.filesystem, policy.process
     # One page over, so that the mount does not stop the write that shows the limit was passed.
@@ -262,10 +271,12 @@ def _add_root(
     shares.place_binds(tree)
     if place:
         place(tree, shares, env)
+    if tools:
+        tools.place(tree)
     if files.keep_home:
         from nsbox.plan import home
 
-        home.place(tree, shares, {})
+        home.keep(tree, shares)
     shares.link_workspace(tree)
     masks = guards.place(shares, tree, protected)
     plan["root"] = tree.operations()

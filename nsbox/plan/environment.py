@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from nsbox.policy.model import Policy
 
 HOME = "/home/sandbox"
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # GNU nproc obeys the first, so `make -j$(nproc)` follows the CPU limit too.
 _THREAD_COUNTS = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS"),
@@ -19,7 +19,7 @@ _NOT_INHERITED = "HOME", "USER", "LOGNAME", "PWD", "OLDPWD", "TMPDIR", "XDG_RUNT
 
 
 def base(policy: Policy, threads: int | None) -> dict[str, str]:
-    env = {"PATH": _PATH, "LANG": "C.UTF-8"}
+    env = {"PATH": PATH, "LANG": "C.UTF-8"}
     if policy.level:
         env |= {"HOME": HOME, "USER": "sandbox", "LOGNAME": "sandbox"}
     return env | dict.fromkeys(_THREAD_COUNTS if threads else (), str(threads))

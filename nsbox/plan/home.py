@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from nsbox import state
@@ -22,19 +22,29 @@ from nsbox.plan.environment import HOME
 from nsbox.plan.shares import Shares
 from nsbox.plan.tree import Tree
 
-_OFFERED = "/.nsbox/home"
+_FILES = "/.nsbox/home"
 
 
-def place(tree: Tree, shares: Shares, files: Mapping[str, bytes]) -> None:
-    """After all other mounts. `files` are for the home, by relative path, and are never stored."""
-    if any(shown.dest == tree.resolve(HOME) for shown in shares.shown):  # the user's own folder
+def keep(tree: Tree, shares: Shares) -> None:
+    """After all else that may go into the home has been placed."""
+    home = tree.resolve(HOME)
+    if not shares.workspace or any(shown.dest == home for shown in shares.shown):
         return
-    links = {name: tree.add("file", f"{_OFFERED}/{name}", files[name]) for name in files}
-    if shares.files.keep_home and shares.workspace:
-        _keep(_folder_for(shares.workspace.real), tree, shares, links)
-    else:
-        for name, target in links.items():
-            tree.add("link", f"{HOME}/{name}", os.fsencode(target))
+    folder, temporary = _folder_for(shares.workspace.real), tree.copy()
+    noexec = shares.files.noexec or shares.files.tmpfs[HOME].noexec
+    tree.bind(home, folder, NOSUID | NODEV | (NOEXEC if noexec else 0), "map")
+    shares.watched.append(home)
+    for kind, place, *arguments in temporary.operations():
+        path = os.fsdecode(place)
+        if tree.mount_over(os.path.dirname(path)) != home:
+            continue
+        name = os.path.relpath(path, home)
+        if kind == "file":  # its content is for this run, and is never stored
+            _make_link(folder, name, os.fsencode(tree.add(kind, f"{_FILES}/{name}", *arguments)))
+        elif kind == "link":
+            _make_link(folder, name, arguments[0])
+        elif kind in ("bind", "tmpfs"):
+            _make_mount_point(folder, name, kind == "tmpfs" or os.path.isdir(arguments[0]))
 
 
 def _folder_for(workspace: str) -> str:
@@ -47,19 +57,10 @@ def _folder_for(workspace: str) -> str:
     return folder
 
 
-def _keep(folder: str, tree: Tree, shares: Shares, links: Mapping[str, str]) -> None:
-    noexec = shares.files.noexec or shares.files.tmpfs[HOME].noexec
-    home = tree.bind(tree.resolve(HOME), folder, NOSUID | NODEV | (NOEXEC if noexec else 0), "map")
-    shares.watched.append(home)
-    for path in tree.mounts_below(home):
-        if tree.mount_over(os.path.dirname(path)) == home:
-            source = shares.on_host(path)
-            is_folder = source is None or os.path.isdir(source)
-            _make_mount_point(folder, os.path.relpath(path, home), is_folder)
-    for path, target in links.items():
-        # Whatever a sandbox has put in the way is its own choice.
-        with suppress(OSError), _parent(folder, path) as parent:
-            os.symlink(target, os.path.basename(path), dir_fd=parent)
+def _make_link(folder: str, path: str, target: bytes) -> None:
+    """Whatever a sandbox has put in the way stays."""
+    with suppress(OSError), _parent(folder, path) as parent:
+        os.symlink(target, os.path.basename(path), dir_fd=parent)
 
 
 def _make_mount_point(folder: str, path: str, is_folder: bool) -> None:

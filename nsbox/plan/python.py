@@ -47,7 +47,7 @@ def _expose(name: str, tree: Tree, shares: Shares, env: dict[str, str]) -> None:
     ways = [interpreter]
     prefixes = {os.path.dirname(os.path.dirname(interpreter.real))}
     if venv and os.path.lexists(f"{venv}/pyvenv.cfg"):
-        ways.append(trace(_home_of(venv)))
+        ways.append(trace(home_of(venv)))
         prefixes = (prefixes - {venv}) | {os.path.dirname(ways[-1].real)}
     else:
         venv, scripts = None, trace(os.path.dirname(interpreter.real))
@@ -71,7 +71,7 @@ def _expose(name: str, tree: Tree, shares: Shares, env: dict[str, str]) -> None:
     env["PATH"] = ":".join([*folders, env["PATH"]])
 
 
-def _home_of(venv: str) -> str:
+def home_of(venv: str) -> str:
     for line in read_regular(os.fsencode(f"{venv}/pyvenv.cfg"), 65536).splitlines():
         key, _, value = (os.fsdecode(part).strip() for part in line.partition(b"="))
         if key.lower() == "home" and os.path.isabs(value):

@@ -251,6 +251,9 @@ class Merger:
         for root in "rootfs", "image":
             if values["level"] == 1 and values[root]:
                 self.conflict(root, "level", "level 1 keeps the host's own paths")
+        if values["toolchains"] and self.origins["toolchains"] in ("flag", "keyword"):
+            for root in filter(values.get, ("rootfs", "image")):
+                self.conflict("toolchains", root, "your programs need the host's libraries")
         if values["rootfs"] and values["image"]:
             self.conflict("image", "rootfs", "a sandbox has one root")
         if values["apparmor"] and values["selinux"]:
