@@ -22,6 +22,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     products: tuple[str, ...] = ()  # files whose content is compared too
     volatile: tuple[str, ...] = ()  # files whose names differ from run to run
     unprivileged: bool = False  # it treats root specially, so the reference is the ordinary user's
+    remark: str | None = None  # matches what nsbox may say although the case works
     says: str | None = None  # it cannot work inside, and nsbox's one line has to match this
     works_for_root: bool = False  # so `says` is only for the ordinary user
 
@@ -33,7 +34,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     exit_codes: list[int]
     lines: list[str]
-    files: dict[str, str]
+    files: dict[str, str]  # what became of those that it added, changed or deleted
     said: list[str]  # by nsbox
     time: float
 

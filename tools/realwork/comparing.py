@@ -25,7 +25,8 @@ def problems(case, outside, inside):
         found.append(f"it exits with {inside.exit_codes}")
     found += _one_sided("line", outside.lines, inside.lines)
     found += _one_sided("file", *(map(" ".join, x.files.items()) for x in (outside, inside)))
-    return found + inside.said[:_SHOWN]  # about an ordinary run, nsbox has nothing to say
+    noise = [line for line in inside.said if not (case.remark and re.search(case.remark, line))]
+    return found + noise[:_SHOWN]
 
 
 def _unexplained(case, inside):

@@ -69,12 +69,17 @@ def describe(case, path):
     return mode
 
 
+def survey(case):
+    return {str(path): kind for path in Path().rglob("*") if (kind := describe(case, path))}
+
+
 def main(name, side, folder):
     case, project = cases.load()[name], f"{folder}/project"
     os.environ.clear()
     os.environ.update(PATH=PATH, LANG="C.UTF-8", HOME=f"{folder}/home", TMPDIR=f"{folder}/tmp")
     os.chdir(project)
     subprocess.run([*BASH, case.setup], stdout=sys.stderr, check=True)
+    before = survey(case)
     with tempfile.TemporaryFile("a+b") as output:
         began = time.monotonic()
         codes = outside(case, output) if side == "outside" else inside(case, output)
@@ -82,11 +87,12 @@ def main(name, side, folder):
         output.seek(0)
         text = output.read().decode(errors="replace").replace(project, "/workspace")
     sys.stderr.write(text)
+    after = dict.fromkeys(before, "deleted") | survey(case)
     own = re.compile(r"(?m)^nsbox: .*")
     outcome = cases.Outcome(
         exit_codes=codes,
         lines=[found[0] for found in re.finditer(case.results, own.sub("", text), re.MULTILINE)],
-        files={str(path): kind for path in Path().rglob("*") if (kind := describe(case, path))},
+        files=dict(after.items() - before.items()),
         said=own.findall(text),
         time=took,
     )
