@@ -21,7 +21,7 @@ import psutil
 from realwork import cases
 
 BASH = "bash", "-euo", "pipefail", "-c"
-NSBOX = sys.executable, "-m", "nsbox"
+NSBOX = sys.executable, "-P", "-m", "nsbox"  # like the script, without the project on sys.path
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # as in a sandbox
 PATIENCE = "1h"
 PR_SET_CHILD_SUBREAPER = 36
