@@ -107,7 +107,7 @@ def test_a_pipe_of_the_callers():
     with open(source), open(sink, "w") as writer:
         writer.write("A=1")
         writer.close()
-        assert variables(f"/dev/fd/{source}") == {"A": "1"}
+        assert [variables(f"/dev/fd/{source}") for _ in range(2)] == [{"A": "1"}] * 2
 
 
 def test_precedence_and_edits(file, tmp_path):
@@ -118,6 +118,13 @@ def test_precedence_and_edits(file, tmp_path):
         assert output("echo $A $B $C", **settings) == f"{value} {value}! flag"
     with nsbox.Sandbox(**settings) as box:
         assert box.run("echo $A").stdout == b"three\n"
+
+
+def test_a_value_is_utf_8_in_any_locale(file):
+    file.write_bytes("A=Zoë".encode())
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = cli("exec", "--env-file", file, "printenv", "A", env=env, text=False)
+    assert done.stdout == "Zoë\n".encode()
 
 
 def test_no_value_is_logged_or_shown(file, state):

@@ -2,9 +2,10 @@
 
 import os
 import shutil
+import sys
 
 import pytest
-from support import output, sh
+from support import after_mounting, cli, output, sh
 
 import nsbox
 
@@ -156,6 +157,34 @@ def test_a_program_brings_only_what_it_needs(home, on_path, level):
     on_path(own, home, "/", ".", "", "../user/.ssh", home / ".ssh", home / "absent")
     words = inside("tool; loose; package; top", home, level=level)
     assert words == ["built", "loose", "package", "top"]
+
+
+def test_links_on_the_way(home, on_path, monkeypatch, tmp_path):
+    """As Nix and fnm make them, in a home that is behind one itself."""
+    script(home / "store/a/bin/tool", f"cat {home}/store/b/library")
+    write(home / "store/b/library", "nix")
+    link(home / "store/profile/bin/tool", home / "store/a/bin/tool")
+    link(home / ".local/state/nix/profile", home / "store/profile")
+    link(home / ".nix-profile", ".local/state/nix/profile")
+    script(home / ".fnm/node-versions/v1/installation/bin/node", "echo fnm")
+    link(tmp_path / "run/shell", home / ".fnm/node-versions/v1/installation")
+    link(alias := tmp_path / "alias", home)
+    monkeypatch.setenv("HOME", str(alias))
+    monkeypatch.setenv("NIX_STORE", str(home / "store"))
+    on_path(alias / ".nix-profile/bin", tmp_path / "run/shell/bin")
+    assert inside("node; tool; test -d $FNM_DIR", home) == ["fnm", "nix"]
+
+
+@pytest.mark.skipif(sys.base_prefix.startswith("/opt/"), reason="it would cover this Python")
+def test_a_package_in_opt(home, on_path, tmp_path):
+    script(tmp_path / "opt/app/bin/tool", "find /opt -type f | sort")
+    for name in "app/plugins/a", "app/.env", "app/run/socket", "other/file":
+        write(tmp_path / "opt" / name)
+    on_path("/opt/app/bin")
+    done = cli(
+        "exec", "--toolchains", "tool", before=after_mounting(f"mount -B {tmp_path}/opt /opt")
+    )
+    assert done.stdout.split() == ["/opt/app/bin/tool", "/opt/app/plugins/a"], done
 
 
 def test_nothing_in_the_workspace_is_followed(home, on_path, workspace):

@@ -6,9 +6,7 @@ path. So only the standard parts of a folder are shown, and only if it is a Pyth
 
 from __future__ import annotations
 
-import glob
 import os
-import shutil
 
 from nsbox.errors import PolicyError
 from nsbox.linux.paths import read_regular
@@ -33,6 +31,8 @@ def expose(name: str, tree: Tree, shares: Shares, env: dict[str, str]) -> None:
 
 
 def _expose(name: str, tree: Tree, shares: Shares, env: dict[str, str]) -> None:
+    import shutil
+
     path = name if "/" in name else shutil.which(name)
     if path is None:
         raise ValueError("not found on PATH")
@@ -80,6 +80,8 @@ def home_of(venv: str) -> str:
 
 
 def _check_installation(prefix: str, tree: Tree) -> None:
+    import glob
+
     def has(*patterns: str) -> bool:
         return any(glob.glob(pattern, root_dir=prefix) for pattern in patterns)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import os
 import re
+import stat
 from collections import ChainMap
 from collections.abc import Mapping
 
@@ -17,7 +18,7 @@ from dotenv.parser import Binding, parse_stream
 from nsbox.errors import PolicyError
 from nsbox.linux.paths import read_regular
 from nsbox.plan import environment, shares
-from nsbox.policy import documents, values
+from nsbox.policy import documents
 from nsbox.policy.model import Policy
 
 _LARGEST = 256 << 10
@@ -26,6 +27,7 @@ _REFERENCE = re.compile(
     r"\\\$|\$\{(?P<braced>\w+)(?:(?P<colon>:?)-(?P<default>[^${}]*))?\}|\$\{|\$(?P<plain>\w+)"
 )
 _LITERAL = "single quotes keep a $ as it is"
+_drained: dict[tuple[int, int], bytes] = {}
 
 
 def read(policy: Policy) -> dict[str, str]:
@@ -56,8 +58,7 @@ def _text(path: str, policy: Policy) -> str:
     way = shares.resolve("env file", path, shares.untrusted_folders(policy.filesystem), True)
     try:
         if re.fullmatch(r"/(dev|proc/self)/fd/\d+", path):  # the caller's own pipe, as from <(...)
-            with open(path, "rb") as file:
-                content = file.read(_LARGEST + 1)
+            content = _from_descriptor(path)
         else:
             content = read_regular(os.fsencode(way.real), _LARGEST + 1)
     except OSError as error:
@@ -69,6 +70,16 @@ def _text(path: str, policy: Policy) -> str:
         line = text.count("\n", 0, gap.start()) + 1
         raise PolicyError(f"{path}, line {line}: too many spaces in a row")
     return text
+
+
+def _from_descriptor(path: str) -> bytes:
+    """A pipe can be read only once, and `batch` and `learn` may resolve their policy twice."""
+    info = os.stat(path)
+    key = info.st_dev, info.st_ino
+    if not (stat.S_ISFIFO(info.st_mode) and key in _drained):
+        with open(path, "rb") as file:
+            _drained[key] = file.read(_LARGEST + 1)
+    return _drained[key]
 
 
 def _line(binding: Binding) -> int:
@@ -91,12 +102,11 @@ def _value(binding: Binding, known: Mapping[str, str]) -> str | None:
             if not name.isupper():  # more likely the rest of a value than a name
                 raise ValueError("expected NAME=VALUE; a value of several lines needs quotes")
         return None
-    if not binding.original.string.partition("=")[2].lstrip().startswith("'"):
-        value = _expand(value, known)
-    try:
-        return values.string(value)
-    except ValueError:
-        raise ValueError("the value has a character that no variable can hold") from None
+    if "\0" in value:
+        raise ValueError("a value cannot hold a NUL character")
+    value = os.fsdecode(value.encode())  # the command gets UTF-8, whatever the caller's locale
+    is_literal = binding.original.string.partition("=")[2].lstrip().startswith("'")
+    return value if is_literal else _expand(value, known)
 
 
 def _expand(value: str, known: Mapping[str, str]) -> str:

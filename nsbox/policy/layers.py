@@ -42,7 +42,7 @@ class Effective(NamedTuple):
     unapproved: tuple[str, ...] = ()  # the network access that only a policy asked for, as flags
     chosen: frozenset[str] = frozenset()  # the limits that fall back only with limit_fallback
     mandated: frozenset[str] = frozenset()  # those that never do: the administrator's ceilings
-    from_env_files: tuple[tuple[str, str], ...] = ()  # read once, as one may be a pipe
+    from_env_files: tuple[tuple[str, str], ...] = ()
 
 
 def resolve(

@@ -36,8 +36,10 @@ class Choices:
         if "PYENV_ROOT" in self.env:
             self.env["PYENV_HOOK_PATH"] = f"{_OWN}/pyenv"
             self.files[f"{_OWN}/pyenv/exec/no-rehash.bash"] = _NO_REHASH
-        if "UV_PYTHON_INSTALL_DIR" in self.env and (pin := self._config("uv/.python-version")):
-            self.files[f"{HOME}/.config/uv/.python-version"] = pin
+        if "UV_PYTHON_INSTALL_DIR" in self.env:
+            self.env["UV_LINK_MODE"] = "copy"  # or it warns that its cache is on another mount
+            if pin := self._config("uv/.python-version"):
+                self.files[f"{HOME}/.config/uv/.python-version"] = pin
         if "ASDF_DATA_DIR" in self.env and (settings := self._read(f"{survey.home}/.asdfrc")):
             lines = settings.splitlines(keepends=True)
             self.files[f"{HOME}/.asdfrc"] = b"".join(

@@ -100,6 +100,8 @@ def private_in(prefix: str) -> Iterator[str]:
             names = names_in(prefix + place) if place else present
             yield from (f"{prefix}{place}/{name}" for name in _PRIVATE.intersection(names))
     yield from filter(os.path.lexists, [f"{prefix}/lib/node_modules/npm/npmrc"])
-    for inner in matches(prefix, "envs/*") if "envs" in present else ():
+    for inner in matches(
+        prefix, " ".join(f"{name}/*" for name in ("envs", "opt") if name in present)
+    ):
         if not os.path.islink(inner):
             yield from private_in(inner)

@@ -12,6 +12,7 @@ from nsbox.plan.toolchains import layouts, managers
 from nsbox.plan.toolchains.managers import Manager
 
 _BINS = "bin", "sbin", "condabin"
+_STATE = "var run tmp log logs"  # of a server in /opt: a read-only mount leaves its sockets open
 
 
 class Survey:
@@ -121,7 +122,7 @@ class Survey:
             top = "/".join(folder.split("/")[:3])
             if not (self._holds_much_else(top) or (parts and prefix != top)):
                 self._wanted.add(top)
-                self._private.update([*layouts.private_in(top), f"{top}/var"])
+                self._private.update([*layouts.private_in(top), *layouts.matches(top, _STATE)])
 
     def use_manager_of(self, path: str) -> None:
         for manager, spelling, top in self._managers:
