@@ -141,6 +141,15 @@ def test_without_leases_a_lock_tells(workspace, monkeypatch):
         assert withheld(sh("echo 1 | tee locked free", workspace=workspace)) == {"locked"}
 
 
+@both_stages
+def test_a_folders_setgid_bit_is_applied_and_a_files_is_not(workspace, mode):
+    outside("mkdir set cleared kept; chmod g+s cleared kept", cwd=workspace)
+    code = "mkdir new kept/sub; touch f; chmod g+s new set f; chmod g-s cleared; chmod o-x kept"
+    assert sh(code, workspace=workspace, workspace_mode=mode).ok
+    found = outside("find . -perm -g+s", cwd=workspace).split()
+    assert sorted(found) == ["./kept", "./kept/sub", "./new", "./set"]
+
+
 def on_a_small_disk(workspace, size, script):
     """`nsbox` in the script is a command."""
     mount = f"mount -t tmpfs -o size={size} none {workspace}; cd {workspace}"

@@ -80,6 +80,13 @@ def test_a_second_owner_that_arrives_in_a_lasting_sandbox(workspace, mode):
     assert owners_in(workspace, "pkg/a") == {"501:20"}
 
 
+@both_stages
+def test_a_chmod_leaves_another_groups_folder_setgid(workspace, mode):
+    outside("mkdir d; chown 501:20 d; chmod 2775 d", cwd=workspace)
+    output("mkdir d/e; chmod 750 d d/e", workspace=workspace, workspace_mode=mode)
+    assert outside("stat -c %a:%g d d/e", cwd=workspace).split() == ["2750:20"] * 2
+
+
 def test_a_second_owner_beside_the_state_folder(tmp_path):
     unpack(tmp_path, 0, 501)
     with nsbox.Sandbox(workspace=tmp_path) as box:

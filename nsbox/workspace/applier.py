@@ -32,6 +32,7 @@ class Applier:
         self._stage, self._host, self._conflicts, self.force = stage, host, conflicts, force
         self._owners = HostOwners(changes, steps, stage, host)
         self._sync, self._staged = changes.sync, cache(stage.stat)
+        self._user = changes.sandbox_user
         self._brief_name = f".nsbox-{changes.token}"
         # These two are by the inode in the stage, so that a file with many names is written once.
         self._drafts: dict[int, int] = {}
@@ -171,7 +172,9 @@ class Applier:
         with self._host.dir(step.path) as fd:
             now = os.fstat(fd)
             if step.mode is not None:
-                os.fchmod(fd, step.mode | now.st_mode & stat.S_ISGID)
+                # From the stage, as a journal of nsbox 0.1.0 leaves that bit out.
+                staged = copying.folder_mode(self._staged(step.path) or now, now, self._user)
+                os.fchmod(fd, step.mode | staged & stat.S_ISGID)
             if step.mtime is not None and os.geteuid() in (0, now.st_uid):
                 os.utime(fd, ns=(now.st_atime_ns, step.mtime))
 

@@ -1,4 +1,4 @@
-"""Copying and comparing entries between confined folders. Setuid and setgid never come along."""
+"""Copying and comparing entries between confined folders. A file loses setuid and setgid."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from nsbox.launcher.quota import RESERVE
 from nsbox.workspace.folder import Folder, is_dir, join
 
 MODE = 0o1777
+FOLDER_MODE = MODE | stat.S_ISGID  # there it only hands down the group
 _CHUNK = 1 << 20
 
 
@@ -31,6 +32,12 @@ class Owners(NamedTuple):
         if info.st_gid == self.old[1] or (other and not hands_down_its_group):
             return uid, self.new[1]
         return uid, info.st_gid
+
+
+def folder_mode(new: os.stat_result, old: os.stat_result | None, user: list[int] | None) -> int:
+    """Any chmod by root's sandbox `user` clears the setgid bit of another group's folder."""
+    kept = old.st_mode & stat.S_ISGID if old and user and new.st_gid != user[1] else 0
+    return new.st_mode & FOLDER_MODE | kept
 
 
 def can_copy(info: os.stat_result) -> bool:
@@ -120,7 +127,7 @@ def finish_file(target: int, source: int, info: os.stat_result, owners: Owners |
 def finish_folder(target: int, source: Folder, path: str, info: os.stat_result) -> None:
     with source.dir(path) as original:
         _copy_attributes(original, target)
-    os.fchmod(target, info.st_mode & (MODE | stat.S_ISGID))
+    os.fchmod(target, info.st_mode & FOLDER_MODE)
     os.utime(target, ns=(info.st_atime_ns, info.st_mtime_ns))
 
 
@@ -224,7 +231,7 @@ class TreeCopy:
             folders += [(old, new, info)] if is_dir(info) else []
             pending += [(join(old, name), join(new, name), children[name]) for name in children]
         for old, new, info in reversed(folders):
-            self.folders[new] = info.st_ino, info.st_mode & MODE
+            self.folders[new] = info.st_ino, info.st_mode & FOLDER_MODE
             with self._target.dir(new) as fd:
                 finish_folder(fd, self._source, old, info)
                 self.size += os.fstat(fd).st_blocks * 512 if new else 0

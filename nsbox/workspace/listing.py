@@ -18,7 +18,7 @@ from nsbox import state
 from nsbox.digest import sha256
 from nsbox.errors import SetupError
 from nsbox.linux import kernelfs
-from nsbox.workspace.copying import MODE
+from nsbox.workspace.copying import FOLDER_MODE
 from nsbox.workspace.folder import Folder, join
 from nsbox.workspace.store import ChangeSet
 
@@ -110,7 +110,7 @@ def _refresh(
             info = os.lstat(path or ".", dir_fd=host.fd)
             if path in left_out or size > _MOST_ENTRIES:
                 mark = _LEFT_OUT if path in left_out else 0
-                listed = Listed(info.st_ino, info.st_mode & MODE, mark, None, "", "")
+                listed = Listed(info.st_ino, info.st_mode & FOLDER_MODE, mark, None, "", "")
             elif not listed or listed.ctime != info.st_ctime_ns or listed.inode != info.st_ino:
                 listed = _list(host, path, began, with_owners)
         except OSError as error:
@@ -139,7 +139,7 @@ def _list(host: Folder, path: str, began: int, with_owners: bool) -> Listed:
     tick = _SECOND // 20 if info.st_ctime_ns % _SECOND else 2 * _SECOND
     return Listed(
         info.st_ino,
-        info.st_mode & MODE,
+        info.st_mode & FOLDER_MODE,
         info.st_ctime_ns if info.st_ctime_ns < began - tick else 0,
         "/".join([entry.name for entry in entries]),
         "/".join(folders),

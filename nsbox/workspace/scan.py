@@ -12,7 +12,7 @@ import stat
 from collections.abc import Iterator
 
 from nsbox.workspace import protect
-from nsbox.workspace.copying import MODE, Comparer, can_copy
+from nsbox.workspace.copying import FOLDER_MODE, Comparer, can_copy, folder_mode
 from nsbox.workspace.epochs import Epochs
 from nsbox.workspace.folder import Folder, is_dir, join
 from nsbox.workspace.stages import Copy, Upper
@@ -71,8 +71,8 @@ class _Scanner:
             there = self._host.stat(child) if old else None
             yield self._entry(child, info, there, replaced)
 
-        mode = new.st_mode & MODE
-        if old and mode != old.st_mode & MODE:
+        mode = folder_mode(new, old, self._changes.sandbox_user)
+        if old and mode != old.st_mode & FOLDER_MODE:
             yield from self._mode_change(path, mode, old, busy)
         if not old or (
             not busy and (touched.present or deleted or old.st_mtime_ns != new.st_mtime_ns)
@@ -86,7 +86,7 @@ class _Scanner:
             if mode == original[1]:
                 return
             reborn = self._host.born(path) > self._epochs.of_folder(path)  # inodes are reused
-            handled = reborn or original != [old.st_ino, old.st_mode & MODE]
+            handled = reborn or original != [old.st_ino, old.st_mode & FOLDER_MODE]
         else:
             handled = busy
         yield Step("finish", path, "modified", hold=CONFLICT if handled else None, mode=mode)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from nsbox import state
 from nsbox.linux import clock
 from nsbox.workspace import epochs, listing, owners, syncing
-from nsbox.workspace.copying import MODE, Owners, TreeCopy, can_copy
+from nsbox.workspace.copying import FOLDER_MODE, Owners, TreeCopy, can_copy
 from nsbox.workspace.epochs import Epochs
 from nsbox.workspace.folder import Folder, ancestors, is_dir, join, remove_tree
 from nsbox.workspace.store import ChangeSet
@@ -41,7 +41,7 @@ def prepare(changes: ChangeSet, left_empty: list[str]) -> tuple[int, int]:
     changes.since = changes.copied = time.time_ns()
     top = os.stat(changes.workspace)
     if changes.overlay:  # the root of an overlay is that of its upper layer
-        os.chmod(changes.files, top.st_mode & (MODE | stat.S_ISGID))
+        os.chmod(changes.files, top.st_mode & FOLDER_MODE)
         os.utime(changes.files, ns=(top.st_atime_ns, top.st_mtime_ns))
         _survey(changes, left_empty)
         return 0, 0
