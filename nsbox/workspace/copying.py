@@ -64,10 +64,10 @@ def room_for(source: Folder, path: str, info: os.stat_result) -> int:
     if not stat.S_ISREG(info.st_mode) or info.st_blocks * 512 <= _CHUNK:
         return info.st_blocks * 512
     with source.open(path) as file:
-        return sum(end - start for start, end in _extents(file.fileno()))
+        return sum(end - start for start, end in extents(file.fileno()))
 
 
-def _extents(fd: int) -> Iterator[tuple[int, int]]:
+def extents(fd: int) -> Iterator[tuple[int, int]]:
     """The parts that are not holes, so that a sparse terabyte costs nothing."""
     end = 0
     while True:
@@ -80,7 +80,7 @@ def _extents(fd: int) -> Iterator[tuple[int, int]]:
         yield start, (end := os.lseek(fd, start, os.SEEK_HOLE))
 
 
-def _attributes(fd: int) -> dict[str, bytes]:
+def attributes(fd: int) -> dict[str, bytes]:
     with suppress(OSError):  # a file system may have none
         kept = (
             name for name in os.listxattr(fd) if name.startswith(("user.", "system.posix_acl_"))
@@ -90,7 +90,7 @@ def _attributes(fd: int) -> dict[str, bytes]:
 
 
 def _copy_attributes(source: int, target: int) -> None:
-    for name, value in _attributes(source).items():
+    for name, value in attributes(source).items():
         with suppress(OSError):  # the target may have no room for it
             os.setxattr(target, name, value)
 
@@ -108,7 +108,7 @@ def fill(
 ) -> None:
     """Make an open, empty file like a regular file of `source`."""
     with source.open(path) as file:
-        for start, end in _extents(file.fileno()):
+        for start, end in extents(file.fileno()):
             os.lseek(target, start, os.SEEK_SET)
             while start < end and (sent := os.sendfile(target, file.fileno(), start, end - start)):
                 start += sent
@@ -179,10 +179,10 @@ def same(one: Folder, other: Folder, path: str, a: os.stat_result, b: os.stat_re
         return True
     with one.open(path) as left, other.open(path) as right:
         fds = left.fileno(), right.fileno()
-        return _attributes(fds[0]) == _attributes(fds[1]) and all(
+        return attributes(fds[0]) == attributes(fds[1]) and all(
             os.pread(fds[0], min(_CHUNK, end - at), at)
             == os.pread(fds[1], min(_CHUNK, end - at), at)
-            for start, end in {*_extents(fds[0]), *_extents(fds[1])}
+            for start, end in {*extents(fds[0]), *extents(fds[1])}
             for at in range(start, end, _CHUNK)
         )
 

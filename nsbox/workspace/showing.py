@@ -1,22 +1,33 @@
-"""Withheld changes as a unified diff."""
+"""Changes as a unified diff."""
 
 from __future__ import annotations
 
 import difflib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import BinaryIO, Protocol
 
 from nsbox.text import printable
 from nsbox.workspace.folder import Folder
-from nsbox.workspace.store import ChangeSet, Step
+from nsbox.workspace.store import ChangeSet
 
 _LARGEST = 1 << 20
 _GLANCE = 8 << 10  # enough to tell most binary files, which then cost little
 _MOST_BYTES, _MOST_LINES, _MOST_COMPARISONS = 16 << 20, 500_000, 30_000_000
 _CUT = "the diff is too large: from here on, changes are only named"
+
+
+class Side(Protocol):
+    """What is needed of a `Folder`."""
+
+    def stat(self, path: str) -> os.stat_result | None: ...
+
+    def readlink(self, path: str) -> str: ...
+
+    def open(self, path: str) -> BinaryIO: ...
 
 
 class _Spent(Exception):
@@ -57,17 +68,20 @@ class _Matcher(difflib.SequenceMatcher[str]):
 
 
 def diff(changes: ChangeSet) -> list[str]:
-    """Against the workspace as it is now. Control characters are escaped, apart from tabs."""
+    """Against the workspace as it is now."""
     with Folder(changes.files) as stage, Folder(changes.workspace) as host:
-        lines = _entries(stage, host, [step for step in changes.steps or () if step.kind])
-        return ["\t".join(map(printable, line.split("\t"))) for line in lines]
+        return between(host, stage, [(s.path, s.kind) for s in changes.steps or () if s.kind])
 
 
-def _entries(stage: Folder, host: Folder, steps: list[Step]) -> Iterator[str]:
+def between(old: Side, new: Side, changes: Iterable[tuple[str, str]]) -> list[str]:
+    """Each change is a path and a kind. Control characters are escaped, apart from tabs."""
+    return ["\t".join(map(printable, line.split("\t"))) for line in _entries(old, new, changes)]
+
+
+def _entries(host: Side, stage: Side, changes: Iterable[tuple[str, str]]) -> Iterator[str]:
     budget: _Budget | None = _Budget(_MOST_BYTES, _MOST_LINES, _MOST_COMPARISONS)
-    for step in steps:
-        path = step.path
-        old, new = host.stat(path), None if step.kind == "deleted" else stage.stat(path)
+    for path, kind in changes:
+        old, new = host.stat(path), None if kind == "deleted" else stage.stat(path)
         content: list[str] = []
         if budget:
             try:
@@ -84,7 +98,7 @@ def _entries(stage: Folder, host: Folder, steps: list[Step]) -> Iterator[str]:
                 budget = None
                 yield _CUT
         modes = [stat.filemode(info.st_mode) for info in (old, new) if info]
-        yield f"{step.kind} {path or '.'} ({' -> '.join(dict.fromkeys(modes))})"
+        yield f"{kind} {path or '.'} ({' -> '.join(dict.fromkeys(modes))})"
         yield from content
 
 
@@ -110,9 +124,7 @@ def _marked(mark: str, lines: list[str]) -> Iterator[str]:
             yield "\\ No newline at end of file"
 
 
-def _lines(
-    side: Folder, path: str, info: os.stat_result | None, budget: _Budget
-) -> list[str] | None:
+def _lines(side: Side, path: str, info: os.stat_result | None, budget: _Budget) -> list[str] | None:
     if info and stat.S_ISLNK(info.st_mode):
         budget.spend(bytes=info.st_size, lines=1)
         return [f"link to {side.readlink(path)}\n"]
