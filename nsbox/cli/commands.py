@@ -10,7 +10,7 @@ from nsbox import __version__, text
 from nsbox.cli.messages import REFUSED, say
 
 # Each subcommand's module, which is imported on use, and its name there.
-_COMMANDS = {"exec": ("execute", "command"), "dev": ("dev", "command")}
+_COMMANDS = {"exec": ("execute", "command"), "dev": ("dev", "command"), "undo": ("undo", "command")}
 _COMMANDS |= {name: ("named", name) for name in ("start", "stop", "ps", "clean")}
 _COMMANDS |= {name: (name, "command") for name in ("batch", "mcp", "learn")}
 _COMMANDS |= {

@@ -2,56 +2,229 @@
 
 from __future__ import annotations
 
+import errno
+import itertools
 import os
+import time
 from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from typing import Any, NamedTuple
 
-from nsbox.errors import PolicyError
-from nsbox.plan import setid
+from nsbox.errors import PolicyError, SetupError
 from nsbox.policy.model import Policy
+from nsbox.policy.values import expected
 from nsbox.result import Change
+from nsbox.workspace.folder import Folder
+from nsbox.workspace.undo import pruning, snapshot
+from nsbox.workspace.undo.entries import shown
+from nsbox.workspace.undo.reader import Reader
+from nsbox.workspace.undo.runs import Run, Runs
+from nsbox.workspace.undo.store import Store, find_or_make
+from nsbox.workspace.undo.trees import Side
+from nsbox.workspace.undo.walk import Walk, own_folders
+
+_WITHOUT = "--undo-size 0 runs without undo"
+_WAYS_OUT: dict[int | None, str] = {
+    errno.EDQUOT: "raise --undo-size",
+    errno.ENOSPC: "make room there, or set NSBOX_STATE_DIR to another disk",
+}
 
 
 class Found(NamedTuple):
     """What the walk for the first snapshot has seen, so that nobody else has to walk."""
 
     privileged: list[str]  # as `plan.setid.privileged_files` gives them
-    repositories: list[str]  # the folders with an entry `.git` or `HEAD`, from the workspace on
+    repositories: list[str]  # the folders that have a `.git` or a `HEAD`, or cannot be listed
 
 
 class Timeline:
     def __init__(self, workspace: str, policy: Policy, say: Callable[[str], None]) -> None:
-        self._workspace = workspace
-        self.found = Found(list(setid.privileged_files(workspace)), self.repositories_now())
-        self.warnings = ["a live workspace has no snapshots"]
+        self._workspace, self._say, self._owner = workspace, say, os.getpid()
+        self._limit = policy.filesystem.undo_size
+        self._own = own_folders(workspace)
+        self._store: Store | None = None
+        self._run: Run | None = None  # until its record is complete
+        self._base = b""  # the snapshot at the start, or at the last commit
+        self._checkpoints: dict[int, bytes] = {}
+        self._marks = itertools.count(1)
+        self.warnings: list[str] = []
+        self.last_warnings: list[str] = []  # those of `finish`
+        with ExitStack() as stack:
+            self._top = stack.enter_context(Folder(workspace)).fd  # which follows a rename
+            walk = self._walk_only() if self._limit == 0 else self._begin(stack)
+            self._listings = walk.listings
+            self.found = Found(walk.privileged(workspace), walk.repositories())
+            self._resources = stack.pop_all()
+
+    def _walk_only(self) -> Walk:
+        with Reader(self._top) as reader:
+            (walk := Walk(reader, self._own, {}, {})).go(files=False, all_files=True)
+        return walk
+
+    def _begin(self, stack: ExitStack) -> Walk:
+        try:
+            path = find_or_make(self._workspace, self._top, self._limit)
+            store = self._store = stack.enter_context(closing(Store(path, self._say)))
+            with store.locked():
+                store.describe(self._workspace, self._limit)
+                taken = self._take_whole(store, all_files=True)
+                self._base, runs = taken.snapshot, Runs(store)
+                runs.end_the_killed(self._top, self._base)
+                self._run = runs.begin(self._base)
+                runs.save(self._run)
+        except (OSError, SetupError) as error:
+            way_out = _WAYS_OUT.get(getattr(error, "errno", None))
+            ways = f"{way_out}; or else {_WITHOUT}" if way_out else _WITHOUT
+            what = f"cannot take a snapshot of {self._workspace}"
+            raise SetupError(f"{what}: {_reason(error)}; {ways}") from error
+        return taken.walk
+
+    def _take_whole(self, store: Store, all_files: bool = False) -> snapshot.Taken:
+        try:
+            return snapshot.take(store, self._top, self._limit, whole=True, all_files=all_files)
+        except OSError:
+            if store.objects.added:
+                with suppress(OSError):
+                    pruning.sweep(store, None)
+            raise
 
     def repositories_now(self) -> list[str]:
-        return [
-            top[len(self._workspace) + 1 :]
-            for top, folders, files in os.walk(self._workspace)
-            if {".git", "head"} & {name.lower() for name in (*folders, *files)}
-            and "/.git/" not in f"{top[len(self._workspace) :]}/"
-        ]
+        with Reader(self._top) as reader:
+            (walk := Walk(reader, self._own, self._listings, {})).go(files=False, all_files=False)
+        self._listings = walk.listings
+        return walk.repositories()
 
     def start(self, run_id: str, about: dict[str, Any]) -> None:
-        pass
+        if self._store and self._run:
+            self._run.id, self._run.command = run_id, _command(about)
+            with self._store.locked():
+                Runs(self._store).save(self._run)
 
     def finish(self) -> tuple[list[Change], str | None]:
         """The run's changes, and a sentence on how to undo them."""
-        return [], None
+        store, run, self._run = self._store, self._run, None
+        if not (store and run):
+            return [], None
+        run.ended, offer = time.time_ns(), f"`nsbox undo {run.id}` takes the run back"
+        with store.locked():
+            try:
+                changes = self._end(store, run)
+            except (OSError, SetupError) as error:  # the next snapshot completes the record
+                with suppress(OSError):
+                    if not run.after:
+                        Runs(store).save(run)
+                self._warn(f"cannot list the changes to {self._workspace}: {_reason(error)}")
+                return [], offer
+        return changes, offer if run.changes else None
+
+    def _end(self, store: Store, run: Run) -> list[Change]:
+        taken = snapshot.take(store, self._top, self._limit, whole=False)
+        changes = _changes(store, self._base, taken.snapshot)
+        count = len(changes)
+        if self._base.hex() != run.before:
+            count = sum(1 for _ in store.trees.changes(bytes.fromhex(run.before), taken.snapshot))
+        Runs(store).end(run, taken.snapshot, count)
+        if taken.no_room:
+            self._warn(f"{self._workspace} has outgrown its snapshots: {taken.no_room}")
+        pruning.prune(store, self._limit)
+        return changes
+
+    def _warn(self, message: str) -> None:
+        self.last_warnings.append(message)
+        self._say(message)
 
     def close(self) -> None:
-        pass
+        if self._owner != os.getpid():  # a fork shares the locks
+            return
+        with self._resources, suppress(OSError):
+            if self._store and self._run:
+                # Without a snapshot, as after Ctrl-C nobody wants to wait. The next one will do.
+                self._run.ended = time.time_ns()
+                Runs(self._store).save(self._run)
+            self._run = None
+
+    # A lasting sandbox's
+
+    def _open_store(self) -> tuple[Store, Run]:
+        if not (self._store and self._run):
+            raise PolicyError("a live workspace has no snapshots with undo_size 0")
+        return self._store, self._run
+
+    def _keep(self) -> None:
+        """Put what may be returned to in the record, so that no one prunes it."""
+        store, run = self._open_store()
+        run.marks = sorted({each.hex() for each in (self._base, *self._checkpoints.values())})
+        Runs(store).save(run)
+        pruning.prune(store, self._limit)
 
     def checkpoint(self) -> int:
-        raise PolicyError(self.warnings[0])
+        store, _ = self._open_store()
+        with store.locked():
+            try:
+                taken = self._take_whole(store)
+            except OSError as error:
+                raise SetupError(f"cannot save a checkpoint: {_reason(error)}") from error
+            self._checkpoints[mark := next(self._marks)] = taken.snapshot
+            self._keep()
+        return mark
 
-    def rollback(self, mark: int | None) -> None:
-        raise PolicyError(self.warnings[0])
+    def rollback(self, mark: int | None) -> list[str]:
+        """Returns what is not as it was, because no snapshot holds it."""
+        from nsbox.workspace.undo import wording
+        from nsbox.workspace.undo.undoing import Present
+
+        store, run = self._open_store()
+        if mark is not None and (type(mark) is not int or mark not in self._checkpoints):
+            marks = ", ".join(map(str, list(self._checkpoints)[-10:])) or "none"
+            raise PolicyError(f"mark: {expected(f'one since the last commit ({marks})', mark)}")
+        with store.locked():
+            target = self._base if mark is None else self._checkpoints[mark]
+            restored = Present(store, self._top, run).restore(target, f"rollback in {run.id}")
+            if restored.failed:
+                raise SetupError(
+                    f"the rollback is incomplete: {'; '.join(wording.notes(restored))}"
+                )
+            if mark is None:
+                self._checkpoints.clear()
+                self._keep()
+        return wording.notes(restored)
 
     def diff(self, lines: bool) -> tuple[list[Change], list[str]]:
-        raise PolicyError(self.warnings[0])
+        from nsbox.workspace import showing
+
+        store, _ = self._open_store()
+        with store.locked():
+            now = snapshot.take(store, self._top, self._limit, whole=False).snapshot
+            sides = Side(store.trees, self._base), Side(store.trees, now)
+            found = ((os.fsdecode(p), kind) for p, kind in store.trees.changes(self._base, now))
+            text = showing.between(*sides, found) if lines else []
+            changes = _changes(store, self._base, now)
+            pruning.prune(store, self._limit)
+        return changes, text
 
     def commit(self) -> list[Change]:
         """Make the present state the one that `diff` and a plain `rollback` start from."""
-        return []
+        if not (store := self._store):
+            return []
+        with store.locked():
+            taken = snapshot.take(store, self._top, self._limit, whole=False)
+            changes = _changes(store, self._base, taken.snapshot)
+            self._base = taken.snapshot
+            self._checkpoints.clear()
+            self._keep()
+        return changes
+
+
+def _changes(store: Store, one: bytes, other: bytes) -> list[Change]:
+    found = sorted((shown(path), kind) for path, kind in store.trees.changes(one, other))
+    return [Change(path, kind, True) for path, kind in found]
+
+
+def _command(about: dict[str, Any]) -> str:
+    return str(about.get("command_preview") or "(a lasting sandbox)")
+
+
+def _reason(error: Exception) -> str:
+    if not isinstance(error, OSError):
+        return str(error)
+    return f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror)

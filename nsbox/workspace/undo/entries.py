@@ -1,0 +1,85 @@
+"""What a snapshot knows of one entry of the workspace. Names and paths are bytes."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nsbox import text
+
+LARGEST = 100 << 20
+
+# Why an entry's content is not in a snapshot. The keys are stored.
+SKIPPED = {
+    "cache": "it can be rebuilt",
+    "git": "it is a git folder",
+    "large": f"it is larger than {text.size(LARGEST)}",
+    "room": "there was no room for it",
+    "closed": "it cannot be read",
+    "device": "it is a device",
+}
+
+
+class Entry(NamedTuple):
+    mode: int  # never setuid, nor setgid unless it is a folder
+    uid: int = 0
+    gid: int = 0
+    mtime: int = 0
+    size: int = 0
+    content: bytes = b""  # an object's name, a link's target, or the `identity` of what is skipped
+    inode: int = 0  # if the file has other names
+    attributes: tuple[tuple[bytes, bytes], ...] = ()
+    skipped: str = ""
+
+
+def identity(inode: int, born: int) -> bytes:
+    """What a rename keeps. Empty without a time of birth, as inode numbers are used again."""
+    return b"%d:%d" % (inode, born) if born else b""
+
+
+def is_folder(entry: Entry | None) -> bool:
+    return entry is not None and stat.S_ISDIR(entry.mode)
+
+
+def has_tree(entry: Entry | None) -> bool:
+    return entry is not None and stat.S_ISDIR(entry.mode) and not entry.skipped
+
+
+def change(old: Entry | None, new: Entry | None) -> str | None:
+    """The kind of a `Change`. A folder's time, and what is in it, do not count."""
+    if old is None:
+        return None if new is None else "added"
+    if new is None:
+        return "deleted"
+    if old.skipped and not is_folder(old):  # a later snapshot may have found room for it
+        same = (old.mode, old.size, old.mtime) == (new.mode, new.size, new.mtime)
+    else:
+        same = _essence(old) == _essence(new)
+    return None if same else "modified"
+
+
+def _essence(entry: Entry) -> Entry:
+    if os.geteuid():  # only root could give an entry back to its owner
+        entry = entry._replace(uid=0, gid=0)
+    return entry._replace(mtime=0, content=b"") if has_tree(entry) else entry._replace(inode=0)
+
+
+def join(folder: bytes, name: bytes) -> bytes:
+    return folder + b"/" + name if folder else name
+
+
+def split(path: bytes) -> tuple[bytes, bytes]:
+    folder, _, name = path.rpartition(b"/")
+    return folder, name
+
+
+def ancestors(path: bytes) -> Iterator[bytes]:
+    """From the parent up to b"", the top."""
+    while path:
+        yield (path := split(path)[0])
+
+
+def shown(path: bytes) -> str:
+    return os.fsdecode(path) or "."

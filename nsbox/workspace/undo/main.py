@@ -1,0 +1,39 @@
+"""The helper of `reader`."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+from nsbox.channel import Channel
+from nsbox.linux import process
+from nsbox.workspace.undo import looking
+from nsbox.workspace.undo.objects import NoRoom, Objects
+
+
+def main(fd: int) -> None:
+    with suppress(EOFError, ConnectionError):
+        _serve(Channel(fd))
+
+
+def _serve(caller: Channel) -> None:
+    overriding, (top, *store) = caller.receive()
+    if overriding:
+        uid, gid = os.geteuid(), os.getegid()
+        with suppress(OSError):  # what is closed then stays so, and is reported as skipped
+            process.unshare(process.NAMESPACES["user"])
+            process.write_id_maps("self", [(uid, uid, 1)], [(gid, gid, 1)])
+    objects = Objects(store[0] if store else -1)
+    saver = looking.Saver(top, objects)
+    while True:
+        ((objects.added, objects.allowance), job, path, argument), _ = caller.receive()
+        try:
+            if job == "look":
+                answer = tuple(looking.look(top, path, None, argument))
+            else:
+                answer = tuple(saver.entry(path, argument) or ())
+        except OSError as error:
+            failure = isinstance(error, NoRoom), error.errno, error.strerror
+            caller.send((None, objects.added, failure))
+        else:
+            caller.send((answer, objects.added, None))

@@ -1,0 +1,176 @@
+"""The contents of files and folders, each kept once under its SHA-256.
+
+An object appears whole, by a rename. Only the holder of the store's lock writes any.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from nsbox.launcher.quota import RESERVE
+from nsbox.workspace.copying import extents
+
+BLOCK = 4096
+_PIECE = 64 << 10
+_ZEROS = bytes(_PIECE)
+_SMALL_JOB = 1 << 20
+_FLOOR = 2 * RESERVE  # well above the one that ends a run, which a snapshot must not bring about
+_FICLONE = 0x40049409
+_DRAFT = "draft"
+UNCOUNTED = "uncounted"  # is there while some objects are not in the index's count
+
+
+class NoRoom(OSError):
+    pass
+
+
+class Damaged(OSError):
+    def __init__(self) -> None:
+        super().__init__(errno.EIO, "the snapshot is damaged")
+
+
+def room_for(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK
+
+
+def _name(size: int, pieces: Iterable[tuple[int, bytes]]) -> bytes:
+    """Pieces of zeros are left out, so holes cost nothing and do not change the name."""
+    from hashlib import sha256  # slow to import, and a run that changes nothing needs none
+
+    digest = sha256(size.to_bytes(8))
+    for at, piece in pieces:
+        if not _ZEROS.startswith(piece):
+            digest.update(at.to_bytes(8))
+            digest.update(piece)
+    return digest.digest()
+
+
+def _name_of_data(data: bytes) -> bytes:
+    return _name(len(data), ((at, data[at : at + _PIECE]) for at in range(0, len(data), _PIECE)))
+
+
+def _data(fd: int, size: int, most: int) -> list[tuple[int, int]]:
+    """Where a file has data. Someone may be adding to it, so there is a bound."""
+    found = []
+    for start, end in extents(fd):
+        if start >= size:
+            break
+        found.append((start, end := min(end, size)))
+        if (most := most - (end - start)) < 0:
+            raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
+    return found
+
+
+def _name_of_file(fd: int, size: int, data: list[tuple[int, int]]) -> bytes:
+    places = {at for start, end in data for at in range(start - start % _PIECE, end, _PIECE)}
+    return _name(size, ((at, os.pread(fd, min(_PIECE, size - at), at)) for at in sorted(places)))
+
+
+class Objects:
+    def __init__(self, folder: int) -> None:
+        self.fd = folder
+        self.added = 0  # bytes
+        self.allowance: int | None = None  # for the contents of files
+        self._reflinks = True
+
+    def has(self, name: bytes, size: int) -> bool:
+        try:
+            return os.stat(name.hex(), dir_fd=self.fd).st_size == size
+        except FileNotFoundError:
+            return False
+
+    def open(self, name: bytes) -> int:
+        try:
+            return os.open(name.hex(), os.O_RDONLY, dir_fd=self.fd)
+        except FileNotFoundError:
+            raise Damaged from None
+
+    def read(self, name: bytes) -> bytes:
+        with open(self.open(name), "rb", buffering=0) as file:
+            data = file.readall()
+        if _name_of_data(data) != name:
+            raise Damaged
+        return data
+
+    def put(self, data: bytes, essential: bool = False) -> bytes:
+        """What is `essential` is small, and may use the room that is kept free."""
+        if not self.has(name := _name_of_data(data), len(data)):
+            with self._draft(len(data), essential) as fd:
+                with open(fd, "wb", closefd=False) as file:
+                    file.write(data)
+                self._keep(name)
+        return name
+
+    def put_file(self, source: int, size: int, most: int) -> tuple[bytes, int]:
+        """Returns the name and the size of what was saved. EFBIG if it has over `most` of data."""
+        if size <= (BLOCK if self._reflinks else _PIECE):
+            content = os.pread(source, size, 0)
+            return self.put(content) if content else b"", len(content)
+        data = _data(source, size, most)
+        if not self.has(name := _name_of_file(source, size, data), size):
+            with self._draft(sum(end - start for start, end in data)) as fd:
+                self._copy(source, fd, size, data)
+                # The source may have changed meanwhile.
+                self._keep(name := _name_of_file(fd, size, _data(fd, size, 2 * most)))
+        return name, size
+
+    def fill(self, target: int, name: bytes, size: int) -> None:
+        """Make an empty file a copy of an object."""
+        if not size:
+            return
+        source = self.open(name)
+        try:
+            if _name_of_file(source, size, data := _data(source, size, size)) != name:
+                raise Damaged
+            self._copy(source, target, size, data)
+        finally:
+            os.close(source)
+
+    def _copy(self, source: int, target: int, size: int, data: list[tuple[int, int]]) -> None:
+        if self._reflinks:
+            try:
+                fcntl.ioctl(target, _FICLONE, source)
+            except OSError:
+                self._reflinks = False
+        for start, end in () if self._reflinks else data:
+            os.lseek(target, start, os.SEEK_SET)
+            while start < end and (sent := os.sendfile(target, source, start, end - start)):
+                start += sent
+        os.ftruncate(target, size)
+
+    @contextmanager
+    def _draft(self, size: int, essential: bool = False) -> Iterator[int]:
+        size = room_for(size)
+        if not essential:
+            self._check_room(size)
+        if not self.added:
+            os.close(os.open(UNCOUNTED, os.O_RDONLY | os.O_CREAT, 0o600, dir_fd=self.fd))
+        fd = os.open(_DRAFT, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600, dir_fd=self.fd)
+        try:
+            os.fchmod(fd, 0o600)  # whatever the umask
+            yield fd
+            self.added += size
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(_DRAFT, dir_fd=self.fd)
+            raise
+        finally:
+            os.close(fd)
+
+    def _keep(self, name: bytes) -> None:
+        os.rename(_DRAFT, name.hex(), src_dir_fd=self.fd, dst_dir_fd=self.fd)
+
+    def _check_room(self, size: int) -> None:
+        if self.allowance is not None and self.added + size > self.allowance:
+            raise NoRoom(errno.EDQUOT, "the snapshot would be larger than undo_size")
+        if self.added + size > _SMALL_JOB:
+            disk = os.fstatvfs(self.fd)
+            whole, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
+            floor = min(_FLOOR, whole // 2)
+            if whole and free - size < floor:
+                left = f"has {free >> 20}m free, and snapshots leave the last {floor >> 20}m"
+                raise NoRoom(errno.ENOSPC, f"the state folder's disk {left}")

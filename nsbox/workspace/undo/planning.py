@@ -1,0 +1,138 @@
+"""Deciding what a restore does with each entry that differs from the snapshot it returns to.
+
+Nothing is deleted or overwritten unless the snapshot of the present holds it, so that the restore
+can be taken back, and no repository is taken apart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from nsbox.workspace.undo.entries import SKIPPED, Entry, ancestors, has_tree, is_folder, split
+from nsbox.workspace.undo.trees import Difference, Trees
+
+DRAFT = b".nsbox-undo"  # the name under which a file waits to replace another
+LATER = "it was changed after the run ended"
+_REPOSITORY = "it holds a git repository"
+_GIT_FILE = "it leads git to a repository"
+_UNVETTED = "a running command may have planted it for git"
+_OBEYED_BY_GIT = b"HEAD", b"commondir", b"config", b"config.worktree", b"hooks"
+
+
+class Step(NamedTuple):
+    path: bytes
+    want: Entry | None
+    have: Entry | None
+    kind: str | None  # of the change that it makes; None if it only sets a folder's time
+
+
+class Plan(NamedTuple):
+    steps: list[Step]  # each folder comes before what is in it
+    moves: dict[bytes, bytes]  # to where a skipped entry goes back, from where it is
+    left: dict[bytes, str]  # with the reason
+    lost: dict[bytes, str]  # gone or changed, and not in the snapshot
+    differing: set[bytes]
+
+
+def plan(
+    trees: Trees, target: bytes, now: bytes, later: Mapping[bytes, bool], vetted: bytes
+) -> Plan:
+    """`later` has the paths to leave alone, and whether that goes for all below them too."""
+    differences = list(trees.differences(target, now))
+    moves = _moves(differences, later)
+    # A `.git` file that is about to be restored elsewhere was only moved, with its folder.
+    returning = {d.old.content for d in differences if _is_git(d.path) and d.old and not d.new}
+    sources = {*moves.values()} | {
+        d.path for d in differences if _is_git(d.path) and d.new and d.new.content in returning
+    }
+    homes = {split(d.path)[0] for d in differences if _is_git(d.path) and d.new and not d.old}
+    homes -= {split(path)[0] for path in sources if _is_git(path)}
+    result = Plan([], {}, {}, {}, {each.path for each in differences})
+    passed: bytes | None = None  # what lies below this is not looked at
+    for path, want, have, kind in differences:
+        if passed is not None and path.startswith(passed):
+            continue
+        passed, both_folders = None, has_tree(want) and has_tree(have)
+        if path in moves:
+            result.moves[path] = moves[path]
+        elif path in sources and have and have.skipped:
+            result.steps.extend([Step(path, want, None, "modified")] if want else [])
+        elif path in later and split(path)[1] != DRAFT:
+            if kind:
+                result.left[path] = LATER
+            if both_folders and not later[path]:
+                continue
+        elif want and want.skipped:
+            result.lost[path] = SKIPPED[want.skipped]
+        elif path in homes and not want:
+            result.left[path] = _REPOSITORY
+        elif have and _is_git(path) and path not in sources:
+            result.left[path] = SKIPPED["git"] if is_folder(have) else _GIT_FILE
+        elif have and have.skipped and not _is_in_the_way(trees, want, have):
+            result.left[path] = SKIPPED[have.skipped]
+        elif want and kind and _is_unvetted(trees, path, want, target, vetted):
+            result.left[path] = _UNVETTED
+        else:
+            back = {"added": "deleted", "deleted": "added"}.get(kind or "", kind)
+            result.steps.append(Step(path, want, have, back))
+            continue
+        passed = path + b"/" if path else b""
+    return _without_needed_folders(result)
+
+
+def _is_git(path: bytes) -> bool:
+    return split(path)[1].lower() == b".git"
+
+
+def _is_in_the_way(trees: Trees, want: Entry | None, have: Entry) -> bool:
+    """Not so a cache in a folder that was empty."""
+    was_empty = is_folder(have) and is_folder(want) and not trees.within(want)
+    return want is not None and not was_empty
+
+
+def _moves(differences: list[Difference], later: Collection[bytes]) -> dict[bytes, bytes]:
+    """What is skipped cannot be restored, but if it was only renamed it can be renamed back."""
+    strays = {
+        new.content: path
+        for path, old, new, _ in differences
+        if new and new.skipped and new.content and not is_folder(old) and path not in later
+    }
+    moves = {}
+    for path, old, new, _ in differences:
+        if old and old.skipped and not new and path not in later:
+            source = strays.pop(old.content, None)
+            # Under another name, a git folder was not protected from the command.
+            if source is not None and (old.skipped != "git" or split(source)[1] == split(path)[1]):
+                moves[path] = source
+    return moves
+
+
+def _is_unvetted(trees: Trees, path: bytes, want: Entry, target: bytes, vetted: bytes) -> bool:
+    """A snapshot that was taken during a run can hold a repository that was disarmed later."""
+    folder, name = split(path)
+    if vetted == target or not (_is_git(path) or name in _OBEYED_BY_GIT):
+        return False
+    if not _is_git(path):
+        beside = trees.within(trees.find(target, folder))
+        if not (b"commondir" in beside or {b"objects", b"refs"} <= beside.keys()):
+            return False
+    trusted = trees.find(vetted, path)
+    return trusted is None or trusted.content != want.content
+
+
+def _without_needed_folders(result: Plan) -> Plan:
+    """A folder stays while something in it does, and keeps its time."""
+    needed = {folder for path in result.left for folder in ancestors(path)}
+    edited = {f for path, why in result.left.items() if why == LATER for f in ancestors(path)}
+    busy = {split(path)[0] for path in result.left}
+    steps = []
+    for step in result.steps:
+        if step.path in needed and not is_folder(step.want):
+            if step.want and step.path in edited:
+                result.left[step.path] = LATER
+            if not step.want or step.path in edited:
+                continue
+        if step.kind or step.path not in busy:
+            steps.append(step)
+    return result._replace(steps=steps)

@@ -1,0 +1,84 @@
+"""Keeping a store within its size and its number of records."""
+
+from __future__ import annotations
+
+import os
+import stat
+from contextlib import suppress
+
+import msgspec
+
+from nsbox.workspace.undo.entries import has_tree
+from nsbox.workspace.undo.runs import Run, Runs
+from nsbox.workspace.undo.store import Store
+
+MOST_RUNS = 500
+_SLACK = 0.9  # so that the next few runs have nothing to prune
+
+
+def prune(store: Store, limit: int | None) -> None:
+    """Under the store's lock. What is running stays, and so does the last run that made changes."""
+    runs = Runs(store)
+    if len(runs) > MOST_RUNS:
+        spare = _spare(runs.all())
+        spare.sort(key=lambda run: run.changes > 0)
+        for run in spare[: len(runs) - int(MOST_RUNS * _SLACK)]:
+            runs.drop(run)
+    if limit is not None and store.index().used > limit:
+        sweep(store, int(limit * _SLACK))
+
+
+def _spare(runs: list[Run]) -> list[Run]:
+    """Those that may go, the oldest first."""
+    changing = [run for run in runs if run.changes]
+    last = [*changing[-1:], *[run for run in changing if not run.is_undo][-1:], *runs[-1:]]
+    return [run for run in runs if run.after and run not in last]
+
+
+def sweep(store: Store, room: int | None) -> None:
+    """Drop the oldest runs that do not fit, and delete the objects that nothing needs."""
+    runs, index, needed = Runs(store), store.index(), _Needed(store)
+    spare = _spare(every := runs.all())
+    numbers = {run.number for run in spare}
+    needed.add([index.snapshot] if index.snapshot else [], None)
+    for run in every:
+        if run.number not in numbers:
+            needed.add(run.snapshots(), None)
+    while spare and needed.add(spare[-1].snapshots(), room):
+        spare.pop()
+    for run in spare:
+        runs.drop(run)
+    for name in os.listdir(store.objects.fd):
+        if name not in needed.names:
+            os.unlink(name, dir_fd=store.objects.fd)
+    store.save_index(msgspec.structs.replace(index, used=needed.size))
+
+
+class _Needed:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.names: set[str] = set()
+        self._trees: set[bytes] = set()  # apart, as a file may have the content of a tree
+        self.size = 0
+
+    def add(self, snapshots: list[bytes], room: int | None) -> bool:
+        """False if that would take more than `room`. Add no more then."""
+        found, pending = set(), list(snapshots)
+        while pending:
+            if (tree := pending.pop()) not in self._trees:
+                self._trees.add(tree)
+                found.add(tree.hex())
+                for entry in self._store.trees.read_if_sound(tree).values():
+                    if has_tree(entry):
+                        pending.append(entry.content)
+                    elif stat.S_ISREG(entry.mode) and entry.size and not entry.skipped:
+                        found.add(entry.content.hex())
+        more = 0
+        for name in found - self.names:
+            with suppress(FileNotFoundError):
+                more += os.stat(name, dir_fd=self._store.objects.fd).st_blocks * 512
+        if room is not None and more and self.size + more > room:
+            return False
+        self.names |= found
+        self.size += more
+        return True

@@ -1,0 +1,163 @@
+"""Taking a run back: which one, what to leave alone, and the record that lets it be redone."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from nsbox.errors import PolicyError
+from nsbox.workspace.undo import planning, pruning, snapshot
+from nsbox.workspace.undo.entries import SKIPPED, ancestors, has_tree, is_folder, join
+from nsbox.workspace.undo.restoring import Restore
+from nsbox.workspace.undo.runs import Run, Runs
+from nsbox.workspace.undo.store import Store
+
+
+class Restored(NamedTuple):
+    record: Run | None  # of the undo itself
+    changes: list[tuple[bytes, str]]
+    left: dict[bytes, str]  # each of these has the reason
+    lost: dict[bytes, str]
+    failed: dict[bytes, str]
+    set_aside: dict[bytes, bytes]
+    conflicts: set[bytes]  # of those left, the ones that keep a change of the run from going back
+
+
+class Present:
+    """A workspace as it is now, and its past. Use it under the store's lock."""
+
+    def __init__(self, store: Store, top: int, mine: Run | None = None, limit: int | None = None):
+        self._store, self._top, self._runs = store, top, Runs(store)
+        self.snapshot = snapshot.take(store, top, limit, whole=False).snapshot
+        self._runs.end_the_killed(top, self.snapshot, mine)
+
+    def runs(self) -> list[Run]:
+        """The newest first. One that is still running has its changes so far."""
+        runs = [run for run in reversed(self._runs.all()) if run.id]
+        for run in runs:
+            if not run.after:
+                changes = self._store.trees.changes(bytes.fromhex(run.before), self.snapshot)
+                run.changes = sum(1 for _ in changes)
+        return runs
+
+    def restore(self, target: bytes, command: str) -> Restored:
+        """Whatever has changed since."""
+        plan = planning.plan(self._store.trees, target, self.snapshot, {}, target)
+        return self._carry_out(plan, target, command, None, True, set())
+
+    def undo(self, run: Run, force: bool) -> Restored:
+        trees, target = self._store.trees, bytes.fromhex(run.before)
+        after = bytes.fromhex(run.after) if run.after else self.snapshot
+        own = {path for path, _ in trees.changes(target, after)} - {*map(os.fsencode, run.later)}
+        later = {} if force else self._later(run, after, own)
+        plan = planning.plan(trees, target, self.snapshot, later, bytes.fromhex(run.vetted))
+        around = own | {folder for path in own for folder in ancestors(path)}
+        conflicts = {
+            path
+            for path, why in plan.left.items()
+            if why == planning.LATER
+            and (path in own or (path in around and not has_tree(trees.find(self.snapshot, path))))
+        }
+        return self._carry_out(plan, target, f"undo {run.id}", run.id, force, conflicts)
+
+    def _later(self, run: Run, after: bytes, own: set[bytes]) -> dict[bytes, bool]:
+        latest = next((each for each in self.runs() if each.is_undo or each.changes), None)
+        cut_short = latest and latest.target == run.id and latest.killed
+        later = dict.fromkeys(map(os.fsencode, run.later), False)
+        for path, old, new, kind in self._store.trees.differences(after, self.snapshot):
+            # An undo that was cut short leaves gaps, and folders that lack their modes.
+            half_done = cut_short and (not new or is_folder(new))
+            if kind and not (half_done and path in own):
+                later[path] = bool(old and old.skipped)
+        return later
+
+    def _carry_out(
+        self,
+        plan: planning.Plan,
+        target: bytes,
+        command: str,
+        run_id: str | None,
+        force: bool,
+        conflicts: set[bytes],
+    ) -> Restored:
+        store, before = self._store, self.snapshot
+        record = self._runs.begin(before, is_undo=True)
+        record.id, record.command = os.urandom(8).hex(), command
+        record.target, record.forced = run_id, force
+        restore = Restore(self._top, store.trees, target, plan)
+        try:
+            self._runs.save(record)
+            restore.carry_out()
+            self.snapshot = snapshot.take(store, self._top, store.limit, whole=False).snapshot
+            changes = list(store.trees.changes(before, self.snapshot))
+            record.done = not (conflicts or restore.failed)
+            record.left = sum(why == planning.LATER for why in plan.left.values())
+            self._runs.end(record, self.snapshot, len(changes))
+        finally:
+            self._runs.release(record)
+        pruning.prune(store, store.limit)
+        outcome = plan.left, plan.lost, restore.failed, restore.set_aside, conflicts
+        return Restored(record if changes else None, changes, *outcome)
+
+
+def undone(runs: list[Run]) -> set[str]:
+    """The ids of those that stand taken back. `runs` has the newest first."""
+    ids: set[str] = set()
+    by_id = {run.id: run for run in runs}
+    for undo in runs:
+        if undo.done and undo.id not in ids and (target := by_id.get(undo.target or "")):
+            since = runs if undo.forced else [target]
+            ids.update(
+                run.id
+                for run in since
+                if target.number <= run.number < undo.number
+                and (run.ended or undo.started) < undo.started
+            )
+    return ids
+
+
+def last(runs: list[Run]) -> Run | None:
+    """The one that started last, of those that have changed something and are not undone."""
+    gone = undone(runs)
+    return next((r for r in runs if r.changes and not r.is_undo and r.id not in gone), None)
+
+
+def to_force(runs: list[Run]) -> Run | None:
+    """Right after an undo that has left something alone, `--force` means that same one."""
+    latest = next((run for run in runs if run.is_undo or run.changes), None)
+    if latest and latest.left:
+        return next((run for run in runs if run.id == latest.target), None)
+    return last(runs)
+
+
+def named(runs: list[Run], start: str) -> Run | None:
+    found = [run for run in runs if start and run.id.startswith(start)]
+    if found[1:]:
+        raise PolicyError(f"more than one id starts with {start}; see `nsbox undo --list`")
+    return found[0] if found else None
+
+
+class Skipped:
+    """What snapshots lack. They share most of their trees, each of which is read once."""
+
+    def __init__(self, store: Store) -> None:
+        self._trees = store.trees
+        self._known: dict[bytes, dict[bytes, str]] = {}  # by tree, with paths from there on
+
+    def before(self, run: Run) -> dict[bytes, str]:
+        """The reason for each path."""
+        pending = [top := bytes.fromhex(run.before)]
+        while pending:
+            if (name := pending[-1]) in self._known:
+                pending.pop()
+                continue
+            tree = self._trees.read_if_sound(name)
+            below = {child: each.content for child, each in tree.items() if has_tree(each)}
+            if unknown := [each for each in below.values() if each not in self._known]:
+                pending += unknown
+                continue
+            found = {child: SKIPPED[each.skipped] for child, each in tree.items() if each.skipped}
+            for child, each in below.items():
+                found |= {join(child, path): why for path, why in self._known[each].items()}
+            self._known[name] = found
+        return dict(sorted(self._known[top].items()))

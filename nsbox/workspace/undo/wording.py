@@ -1,0 +1,39 @@
+"""Saying what a restore has not put back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from nsbox.workspace.undo.entries import shown
+from nsbox.workspace.undo.undoing import Restored
+
+_MOST = 20  # of each kind
+
+
+def _some(verb: str, reasons: Mapping[bytes, str]) -> Iterator[str]:
+    for path in list(reasons)[:_MOST]:
+        yield f"{verb} {shown(path)}: {reasons[path]}"
+    if len(reasons) > _MOST:
+        yield f"{verb} {len(reasons) - _MOST:,} more"
+
+
+def skipped(reasons: Mapping[bytes, str]) -> Iterator[str]:
+    """A line for each reason."""
+    for why in dict.fromkeys(reasons.values()):
+        paths = [shown(path) for path in reasons if reasons[path] == why]
+        more = f" and {len(paths) - _MOST:,} more" if len(paths) > _MOST else ""
+        yield f"skipped {', '.join(paths[:_MOST])}{more}: {why}"
+
+
+def notes(restored: Restored) -> list[str]:
+    conflicts_first = sorted(restored.left, key=lambda path: path not in restored.conflicts)
+    lost = {path: f"no snapshot holds it, as {why}" for path, why in restored.lost.items()}
+    moved = {
+        old: f"it was in the way and could not be saved, so it is now {shown(new)}"
+        for old, new in restored.set_aside.items()
+    }
+    return [
+        *_some("could not restore", restored.failed | lost),
+        *_some("left", {path: restored.left[path] for path in conflicts_first}),
+        *_some("renamed", moved),
+    ]
