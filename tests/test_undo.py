@@ -155,10 +155,10 @@ def test_a_run_whose_caller_was_killed(workspace, undo):
         sleeper.wait()
         caller.send_signal(signal.SIGKILL)
     eventually(lambda: any(each["event"] == "SANDBOX_DESTROYED" for each in audit()))
-    write(workspace, {"mine": "the host's"})
-    assert undo("--list", "--json").json[0]["state"] == "killed"
+    write(workspace, {"mine/a": "the host's"})
+    assert undo("--list", "--json").json[0]["state"] == "interrupted"
     assert undo("--json").paths("left") == ["mine"]
-    assert texts(workspace) == {"a": "old", "b": "old", "mine": "the host's"}
+    assert texts(workspace) == {"a": "old", "b": "old", "mine/a": "the host's"}
 
 
 def test_a_planted_link_is_not_followed(workspace, tmp_path, undo):
@@ -175,7 +175,7 @@ def test_a_planted_link_is_not_followed(workspace, tmp_path, undo):
 def test_a_project_that_is_too_large_is_refused(workspace):
     write(workspace, {"data/set": "x" * (3 << 20)})
     message = refusal("dev", "--undo-size", "1m", "--", "touch", "ran", cwd=workspace)
-    assert "its files take 3m (3m in data), and undo_size is 1m; raise --undo-size" in message
+    assert "its files take 3.0m (3.0m in data), and undo_size is 1m; raise --undo-size" in message
     assert "--undo-size 0" in message
     assert not (workspace / "ran").exists()
     with nsbox.Sandbox(workspace=workspace, undo_size=0, **LIVE) as box:

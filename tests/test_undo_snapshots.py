@@ -7,6 +7,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import socket
 import struct
 import time
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import pytest
 from released import archive
-from support import IS_ROOT, MIB
+from support import IS_ROOT, MIB, need_program, outside
 from undo_support import (
     everything,
     room_taken,
@@ -133,6 +134,7 @@ def test_the_workspace_is_replaced(workspace, tmp_path, undo):
     write(workspace, {"a": "new"})
     with pytest.raises(nsbox.PolicyError, match=f"another folder.*{run_id} --force"):
         undo()
+    assert run_id in undo("--list").out
     assert texts(workspace) == {"a": "new"}
     assert undo(run_id, "--force").status == 0
     assert texts(workspace) == {"a": "old"}
@@ -320,6 +322,29 @@ def test_planted_signs_hide_no_sources(workspace, undo, planted, folder):
         (workspace / folder / "a").unlink()
     undo()
     assert (workspace / folder / "a").read_text() == "edited"
+
+
+def test_a_sign_does_not_count_where_git_tracks_files(workspace, undo):
+    need_program("git")
+    write(workspace, {"src/deep/a": "old", "src/CACHEDIR.TAG": "", "cache/CACHEDIR.TAG": ""})
+    outside("git init -q && git add -A", cwd=workspace)
+    with running(workspace):
+        shutil.rmtree(workspace / "src")
+    assert undo("--json").paths("skipped") == [".git", "cache"]
+    assert (workspace / "src/deep/a").read_text() == "old"
+
+
+def test_a_lease_stops_no_snapshot(workspace, undo):
+    write(workspace, {"a": "old"})
+    with open(workspace / "a") as file:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        with running(workspace):
+            pass
+    with running(workspace):
+        (workspace / "a").unlink()
+    undo()
+    assert texts(workspace) == {"a": "old"}
 
 
 def test_a_cache_that_loses_its_sign_is_not_emptied(workspace, undo):

@@ -18,8 +18,8 @@ from nsbox.cli.messages import say, show, show_json, show_table
 from nsbox.errors import PolicyError, trying_to
 from nsbox.result import as_text
 from nsbox.workspace.folder import Folder
+from nsbox.workspace.undo import pruning, undoing, wording
 from nsbox.workspace.undo import store as stores
-from nsbox.workspace.undo import undoing, wording
 from nsbox.workspace.undo.planning import LATER
 from nsbox.workspace.undo.runs import Run, Runs
 from nsbox.workspace.undo.store import Store
@@ -60,14 +60,14 @@ def command(
             return 0
         if place is None:
             raise PolicyError(_nothing_here(folders[0], run_id))
-        with place.store.locked():
-            if place.replaced and not force:
-                _refuse_replaced(place.store)
-            present = Present(place.store, place.top)
-            if listing:
-                _list(place.store, present.runs(), as_json)
-                return 0
-            return _undo(place.store, present, run_id, force, as_json)
+        stack.enter_context((store := place.store).locked())
+        stack.callback(pruning.prune, store, store.limit)
+        if listing:
+            _list(place, as_json)
+            return 0
+        if place.replaced and not (force and run_id):
+            raise PolicyError(_replaced(store))
+        return _undo(store, Present(store, place.top), run_id, force, as_json)
 
 
 def _candidates(workspace: str | None) -> list[str]:
@@ -106,9 +106,9 @@ def _nothing_here(folder: str, run_id: str | None) -> str:
     return f"there are no snapshots of {folder}; `nsbox dev` takes one before each run"
 
 
-def _refuse_replaced(store: Store) -> None:
+def _replaced(store: Store) -> str:
     latest = [run for run in Runs(store).all() if run.id][-1]
-    raise PolicyError(
+    return (
         f"{store.workspace} is another folder than the one in the snapshots; `nsbox undo "
         f"{latest.id} --force` makes it like that one before {_title(latest)}"
     )
@@ -156,8 +156,8 @@ def _advice(
     with suppress(OSError):
         if not Path.cwd().is_relative_to(store.workspace):
             undo += f" -w {shlex.quote(store.workspace)}"
-    if run.killed and not run.later and not run.is_undo:
-        yield "its nsbox was killed, so a file that was deleted after the run is restored too"
+    if run.killed and restored.changes:
+        yield "it was interrupted, so some changes from after its end may be taken back too"
     for other in runs:
         if not other.after:
             yield f"{_title(other)} is still running, and may change the files again"
@@ -193,13 +193,19 @@ def _reasons(reasons: Mapping[bytes, str]) -> list[dict[str, str]]:
     return [{**_path(path), "reason": reason} for path, reason in reasons.items()]
 
 
-def _list(store: Store, runs: list[Run], as_json: bool) -> None:
-    undone, following = undoing.undone(runs), undoing.last(runs)
+def _list(place: _Place, as_json: bool) -> None:
+    store = place.store
+    runs = [run for run in reversed(Runs(store).all()) if run.id]
+    if place.replaced:
+        say(_replaced(store))
+    elif not all(run.after for run in runs):
+        runs = Present(store, place.top, limit=store.limit).runs()
+    undone, following = undoing.undone(runs), None if place.replaced else undoing.last(runs)
 
     def state(run: Run) -> str:
         if not run.after:
             return "running"
-        return "undone" if run.id in undone else "killed" if run.killed else "ended"
+        return "undone" if run.id in undone else "interrupted" if run.killed else "ended"
 
     skipped = undoing.Skipped(store)
     if as_json:

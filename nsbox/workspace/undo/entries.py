@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from nsbox import text
@@ -18,6 +18,7 @@ SKIPPED = {
     "large": f"it is larger than {text.size(LARGEST)}",
     "room": "there was no room for it",
     "closed": "it cannot be read",
+    "busy": "a program held a lease on it",
     "device": "it is a device",
 }
 
@@ -79,6 +80,10 @@ def ancestors(path: bytes) -> Iterator[bytes]:
     """From the parent up to b"", the top."""
     while path:
         yield (path := split(path)[0])
+
+
+def is_within(path: bytes, tops: Collection[bytes]) -> bool:
+    return bool(tops) and any(each in tops for each in (path, *ancestors(path)))
 
 
 def shown(path: bytes) -> str:

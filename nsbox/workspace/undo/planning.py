@@ -15,6 +15,7 @@ from nsbox.workspace.undo.trees import Difference, Trees
 DRAFT = b".nsbox-undo"  # the name under which a file waits to replace another
 LATER = "it was changed after the run ended"
 _REPOSITORY = "it holds a git repository"
+_GUARDED = "a running sandbox has it hidden or read-only"
 _GIT_FILE = "it leads git to a repository"
 _UNVETTED = "a running command may have planted it for git"
 _OBEYED_BY_GIT = b"HEAD", b"commondir", b"config", b"config.worktree", b"hooks"
@@ -36,11 +37,19 @@ class Plan(NamedTuple):
 
 
 def plan(
-    trees: Trees, target: bytes, now: bytes, later: Mapping[bytes, bool], vetted: bytes
+    trees: Trees,
+    target: bytes,
+    now: bytes,
+    later: Mapping[bytes, bool],
+    vetted: bytes,
+    guarded: Collection[bytes],
 ) -> Plan:
-    """`later` has the paths to leave alone, and whether that goes for all below them too."""
+    """`later` has the paths to leave alone, and whether that goes for all below them too.
+
+    `guarded` paths are left too: replacing one would take a running sandbox's mount off it.
+    """
     differences = list(trees.differences(target, now))
-    moves = _moves(differences, later)
+    moves = _moves(differences, {*later, *guarded})
     # A `.git` file that is about to be restored elsewhere was only moved, with its folder.
     returning = {d.old.content for d in differences if _is_git(d.path) and d.old and not d.new}
     sources = {*moves.values()} | {
@@ -54,7 +63,9 @@ def plan(
         if passed is not None and path.startswith(passed):
             continue
         passed, both_folders = None, has_tree(want) and has_tree(have)
-        if path in moves:
+        if path in guarded:
+            result.left[path] = _GUARDED
+        elif path in moves:
             result.moves[path] = moves[path]
         elif path in sources and have and have.skipped:
             result.steps.extend([Step(path, want, None, "modified")] if want else [])

@@ -24,8 +24,10 @@ def prune(store: Store, limit: int | None) -> None:
         spare.sort(key=lambda run: run.changes > 0)
         for run in spare[: len(runs) - int(MOST_RUNS * _SLACK)]:
             runs.drop(run)
-    if limit is not None and store.index().used > limit:
-        sweep(store, int(limit * _SLACK))
+    if limit is not None and (index := store.index()).used > limit:
+        room = int(limit * _SLACK)
+        if index.swept != (index.used, room):  # or else all of it was needed a moment ago
+            sweep(store, room)
 
 
 def _spare(runs: list[Run]) -> list[Run]:
@@ -51,7 +53,8 @@ def sweep(store: Store, room: int | None) -> None:
     for name in os.listdir(store.objects.fd):
         if name not in needed.names:
             os.unlink(name, dir_fd=store.objects.fd)
-    store.save_index(msgspec.structs.replace(index, used=needed.size))
+    swept = needed.size, room or 0
+    store.save_index(msgspec.structs.replace(index, used=needed.size, swept=swept))
 
 
 class _Needed:

@@ -15,8 +15,8 @@ import msgspec
 
 from nsbox import state
 from nsbox.errors import SetupError
-from nsbox.linux.paths import open_beneath
-from nsbox.workspace.undo.entries import is_folder
+from nsbox.linux.paths import birth_time, open_beneath
+from nsbox.workspace.undo.entries import Entry, is_folder
 from nsbox.workspace.undo.store import Store
 
 
@@ -31,10 +31,11 @@ class Run(msgspec.Struct, kw_only=True):
     before: str
     vetted: str  # the latest snapshot up to `before` that was taken with no sandbox running
     marks: list[str] = []  # a sandbox's checkpoints
+    guarded: list[str] = []  # the paths that its sandbox has mounts on
     ended: int | None = None
     after: str | None = None
     changes: int = 0
-    killed: bool = False
+    killed: bool = False  # or interrupted: `after` was taken some time after the end
     later: list[str] = []  # the paths in `after` that were changed after the end
     target: str | None = None  # the id that an undo was for
     forced: bool = False
@@ -91,7 +92,7 @@ class Runs:
 
     def end(self, run: Run, snapshot: bytes, changes: int) -> None:
         run.ended, run.after = run.ended or time.time_ns(), snapshot.hex()
-        run.changes, run.marks = changes, []
+        run.changes, run.marks, run.guarded = changes, [], []
         self.save(run)
         os.rename(self._path(run, "open"), self._path(run, "json"))
         self.release(run)
@@ -120,19 +121,12 @@ class Runs:
                 self._end_late(run, top, snapshot)
 
     def _end_late(self, run: Run, top: int, snapshot: bytes) -> None:
-        run.killed, changes = run.ended is None, 0
+        run.killed, changes = True, 0
         run.ended = run.ended or (None if run.is_undo else _end_in_the_audit_log(run.id))
+        differences = self._store.trees.differences(bytes.fromhex(run.before), snapshot)
         try:
-            for path, _, new, kind in self._store.trees.differences(
-                bytes.fromhex(run.before), snapshot
-            ):
-                if (
-                    kind
-                    and run.ended
-                    and new
-                    and not is_folder(new)
-                    and _ctime(top, path) > run.ended
-                ):
+            for path, old, new, kind in differences:
+                if kind and new and run.ended and _changed_at(top, path, old, new) > run.ended:
                     run.later.append(os.fsdecode(path))
                 elif kind:
                     changes += 1
@@ -141,10 +135,13 @@ class Runs:
         self.end(run, snapshot, changes)
 
 
-def _ctime(top: int, path: bytes) -> int:
+def _changed_at(top: int, path: bytes, old: Entry | None, new: Entry) -> int:
+    """0 if that is unknown. A folder's ctime also moves with its entries."""
     with suppress(OSError):
         fd = open_beneath(top, path, os.O_PATH | os.O_NOFOLLOW)
         try:
+            if is_folder(new):
+                return 0 if old else birth_time(fd)
             return os.fstat(fd).st_ctime_ns
         finally:
             os.close(fd)

@@ -11,15 +11,14 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from nsbox import text
-from nsbox.linux import kernelfs
 from nsbox.workspace.syncing import boot
 from nsbox.workspace.undo.entries import LARGEST, Entry, ancestors, join, shown, split
 from nsbox.workspace.undo.looking import RECENT, names
-from nsbox.workspace.undo.objects import UNCOUNTED, NoRoom
+from nsbox.workspace.undo.objects import BLOCK, UNCOUNTED, NoRoom
 from nsbox.workspace.undo.reader import Reader
 from nsbox.workspace.undo.store import PATIENCE, Index, Store
 from nsbox.workspace.undo.trees import Tree
-from nsbox.workspace.undo.walk import Walk, own_folders
+from nsbox.workspace.undo.walk import Walk
 
 _LARGEST_WHEN_SHORT = 1 << 20  # sources are small, and come first
 _DISK_FULL = errno.ENOSPC, errno.EDQUOT
@@ -38,7 +37,7 @@ def take(store: Store, top: int, limit: int | None, whole: bool, all_files: bool
 
 
 def _megabytes(size: int) -> str:
-    return f"{-(-size >> 20):,}m"
+    return f"{size / (1 << 20):,.1f}m"
 
 
 class _Taking:
@@ -46,8 +45,7 @@ class _Taking:
         self._store, self._reader, self._limit, self._whole = store, reader, limit, whole
         self._tell_at = time.monotonic() + PATIENCE
         self._old = self._trusted_index()
-        self._own = own_folders(store.workspace)
-        self._walk = Walk(reader, self._own, self._old.listings, self._old.saved, self._tick)
+        self._walk = Walk(reader, store.workspace, self._old.listings, self._old.saved, self._tick)
         self._largest = LARGEST
         self._no_room: str | None = None
 
@@ -87,7 +85,8 @@ class _Taking:
         objects.added, objects.allowance = 0, self._limit
         saved = dict(walk.skipped)
         stale = {split(path)[0] for path in saved if saved[path] != old.saved.get(path)}
-        stale.update(split(path)[0] for path in old.saved.keys() - walk.listings.keys() - {*saved})
+        gone = old.saved.keys() - walk.listings.keys() - saved.keys()
+        stale.update(split(path)[0] for path in gone)
         for path in reversed(walk.covered):
             entry = old.saved.get(path)
             listed = walk.listings[path] is not old.listings.get(path)
@@ -96,18 +95,15 @@ class _Taking:
                 stale.add(split(path)[0])
             if entry:
                 saved[path] = entry
-        if saved.get(b"") == old.saved.get(b"") and old.snapshot and not stale:
-            snapshot = old.snapshot
-        else:
-            snapshot = self._store.trees.write({b"": saved[b""]})
-        index = Index(old.boot, old.used + objects.added, snapshot, walk.listings, saved)
+        snapshot = self._store.trees.write({b"": saved[b""]}) if stale else old.snapshot
+        index = Index(old.boot, old.used + objects.added, snapshot, walk.listings, saved, old.swept)
         if index != old or objects.added:
             self._save(index)
         return Taken(snapshot, walk, self._no_room)
 
     def _check_size(self) -> None:
         listings, covered = self._walk.listings, self._walk.covered
-        size = sum(listings[path].weight for path in covered)
+        size = sum(listings[path].weight + BLOCK for path in covered)
         if self._limit is None or size <= self._limit:
             return
         parts: Counter[bytes] = Counter()
@@ -130,13 +126,13 @@ class _Taking:
             entry = unchanged.get((name, ctimes[number])) or self._entry(join(path, name))
             if entry and not stat.S_ISDIR(entry.mode):
                 tree[name] = entry
-            if entry and entry.skipped == "room":
+            if entry and entry.skipped in ("room", "busy"):
                 ctimes[number] = RECENT  # so that the next snapshot tries again
         self._walk.listings[path] = listing._replace(ctimes=ctimes)
         for name in names(listing.folders):
             if entry := saved.get(join(path, name)):
                 tree[name] = entry
-        if path and not tree and any(path in ancestors(own) for own in self._own):
+        if path and not tree and any(path in ancestors(own) for own in self._walk.own):
             return None  # nsbox may have made it, on the way to one of its own
         entry = self._entry(path)
         if not entry or not stat.S_ISDIR(entry.mode):
@@ -163,8 +159,9 @@ class _Taking:
             if error.errno in _DISK_FULL and not self._whole:
                 self._no_room = self._no_room or error.strerror
                 return self._reader.skip(path, "room")
+            if isinstance(error, BlockingIOError):
+                return self._reader.skip(path, "busy")
             if isinstance(error, PermissionError) or error.errno == errno.ENAMETOOLONG:
                 return self._reader.skip(path, "closed")
-            if error.errno not in kernelfs.SHORTAGES and error.errno not in _DISK_FULL:
-                error.filename = shown(path)
+            error.filename = None if error.errno in _DISK_FULL else shown(path)
             raise

@@ -41,6 +41,7 @@ class Index(msgspec.Struct):
     snapshot: bytes = b""
     listings: dict[bytes, Listing] = {}
     saved: dict[bytes, Entry] = {}  # the entries of its folders
+    swept: tuple[int, int] | None = None  # what was used and the room, after the last pruning
 
 
 class Store:
@@ -115,7 +116,8 @@ def _all(prefix: str = "") -> Iterator[tuple[str, str]]:
     top = state.path_of("undo")
     for name in sorted(os.listdir(state.folder("undo"))) if os.path.isdir(top) else ():
         if name.startswith(prefix):
-            with suppress(FileNotFoundError, NotADirectoryError):  # it is being made or removed
+            # It is being made or removed; or it is damaged, which only its own folder need know.
+            with suppress(FileNotFoundError, NotADirectoryError, *([] if prefix else [SetupError])):
                 about = state.load(os.path.join(top, name, _ABOUT))
                 yield os.path.join(top, name), str(about.get("workspace"))
 
@@ -159,7 +161,7 @@ def find_or_make(workspace: str, top: int, limit: int | None) -> str:
 
 def _remove_orphans() -> None:
     """The stores of folders that are gone, once they have long been unused."""
-    with suppress(OSError, SetupError):
+    with suppress(OSError):
         for store, workspace in _all():
             unused = time.time() - os.stat(os.path.join(store, "runs")).st_mtime
             if unused > _ORPHANS_STAY and not _is_at(store, workspace):

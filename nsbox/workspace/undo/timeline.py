@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nsbox.errors import PolicyError, SetupError
 from nsbox.policy.model import Policy
@@ -16,13 +16,17 @@ from nsbox.policy.values import expected
 from nsbox.result import Change
 from nsbox.workspace.folder import Folder
 from nsbox.workspace.undo import pruning, snapshot
-from nsbox.workspace.undo.entries import shown
+from nsbox.workspace.undo.entries import is_within, shown
 from nsbox.workspace.undo.reader import Reader
 from nsbox.workspace.undo.runs import Run, Runs
 from nsbox.workspace.undo.store import Store, find_or_make
 from nsbox.workspace.undo.trees import Side
-from nsbox.workspace.undo.walk import Walk, own_folders
+from nsbox.workspace.undo.walk import Walk
 
+if TYPE_CHECKING:
+    from nsbox.wire import Plan
+
+_GUARDS = "freeze", "mask", "bind", "tmpfs"
 _WITHOUT = "--undo-size 0 runs without undo"
 _WAYS_OUT: dict[int | None, str] = {
     errno.EDQUOT: "raise --undo-size",
@@ -41,7 +45,6 @@ class Timeline:
     def __init__(self, workspace: str, policy: Policy, say: Callable[[str], None]) -> None:
         self._workspace, self._say, self._owner = workspace, say, os.getpid()
         self._limit = policy.filesystem.undo_size
-        self._own = own_folders(workspace)
         self._store: Store | None = None
         self._run: Run | None = None  # until its record is complete
         self._base = b""  # the snapshot at the start, or at the last commit
@@ -53,12 +56,12 @@ class Timeline:
             self._top = stack.enter_context(Folder(workspace)).fd  # which follows a rename
             walk = self._walk_only() if self._limit == 0 else self._begin(stack)
             self._listings = walk.listings
-            self.found = Found(walk.privileged(workspace), walk.repositories())
+            self.found = Found(walk.privileged(), walk.repositories())
             self._resources = stack.pop_all()
 
     def _walk_only(self) -> Walk:
         with Reader(self._top) as reader:
-            (walk := Walk(reader, self._own, {}, {})).go(files=False, all_files=True)
+            (walk := Walk(reader, self._workspace, {}, {})).go(files=False, all_files=True)
         return walk
 
     def _begin(self, stack: ExitStack) -> Walk:
@@ -90,9 +93,20 @@ class Timeline:
 
     def repositories_now(self) -> list[str]:
         with Reader(self._top) as reader:
-            (walk := Walk(reader, self._own, self._listings, {})).go(files=False, all_files=False)
+            (walk := Walk(reader, self._workspace, self._listings, {})).go(
+                files=False, all_files=False
+            )
         self._listings = walk.listings
         return walk.repositories()
+
+    def guard(self, plan: Plan) -> None:
+        """Before `start`: note the paths that are hidden, read-only or covered by a mount."""
+        source = os.fsencode(self._workspace)
+        tops = [op[1] + b"/" for op in plan["root"] if op[0] == "bind" and op[2] == source]
+        mounts = [op[1] for op in (*plan["root"], *plan["masks"]) if op[0] in _GUARDS]
+        found = {path[len(top) :] for top in tops for path in mounts if path.startswith(top)}
+        if self._run:
+            self._run.guarded = sorted(map(os.fsdecode, found))
 
     def start(self, run_id: str, about: dict[str, Any]) -> None:
         if self._store and self._run:
@@ -180,23 +194,24 @@ class Timeline:
         with store.locked():
             target = self._base if mark is None else self._checkpoints[mark]
             restored = Present(store, self._top, run).restore(target, f"rollback in {run.id}")
-            if restored.failed:
-                raise SetupError(
-                    f"the rollback is incomplete: {'; '.join(wording.notes(restored))}"
-                )
-            if mark is None:
+            if mark is None and not restored.failed:
                 self._checkpoints.clear()
-                self._keep()
-        return wording.notes(restored)
+            self._keep()
+        notes = wording.notes(restored)
+        if restored.failed:
+            raise SetupError(f"the rollback is incomplete: {'; '.join(notes)}")
+        return notes
 
     def diff(self, lines: bool) -> tuple[list[Change], list[str]]:
         from nsbox.workspace import showing
 
-        store, _ = self._open_store()
+        store, run = self._open_store()
+        unseen = set(map(os.fsencode, run.guarded))  # an agent may be reading the text
         with store.locked():
             now = snapshot.take(store, self._top, self._limit, whole=False).snapshot
             sides = Side(store.trees, self._base), Side(store.trees, now)
-            found = ((os.fsdecode(p), kind) for p, kind in store.trees.changes(self._base, now))
+            differing = store.trees.changes(self._base, now)
+            found = ((os.fsdecode(p), kind) for p, kind in differing if not is_within(p, unseen))
             text = showing.between(*sides, found) if lines else []
             changes = _changes(store, self._base, now)
             pruning.prune(store, self._limit)

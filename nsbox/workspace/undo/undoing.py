@@ -6,7 +6,7 @@ import os
 from typing import NamedTuple
 
 from nsbox.errors import PolicyError
-from nsbox.workspace.undo import planning, pruning, snapshot
+from nsbox.workspace.undo import planning, snapshot
 from nsbox.workspace.undo.entries import SKIPPED, ancestors, has_tree, is_folder, join
 from nsbox.workspace.undo.restoring import Restore
 from nsbox.workspace.undo.runs import Run, Runs
@@ -24,7 +24,10 @@ class Restored(NamedTuple):
 
 
 class Present:
-    """A workspace as it is now, and its past. Use it under the store's lock."""
+    """A workspace as it is now, and its past. Use it under the store's lock, and prune then.
+
+    Without a `limit` all is saved that the disk has room for, so that an undo may remove it.
+    """
 
     def __init__(self, store: Store, top: int, mine: Run | None = None, limit: int | None = None):
         self._store, self._top, self._runs = store, top, Runs(store)
@@ -42,7 +45,7 @@ class Present:
 
     def restore(self, target: bytes, command: str) -> Restored:
         """Whatever has changed since."""
-        plan = planning.plan(self._store.trees, target, self.snapshot, {}, target)
+        plan = self._plan(target, {}, target)
         return self._carry_out(plan, target, command, None, True, set())
 
     def undo(self, run: Run, force: bool) -> Restored:
@@ -50,7 +53,7 @@ class Present:
         after = bytes.fromhex(run.after) if run.after else self.snapshot
         own = {path for path, _ in trees.changes(target, after)} - {*map(os.fsencode, run.later)}
         later = {} if force else self._later(run, after, own)
-        plan = planning.plan(trees, target, self.snapshot, later, bytes.fromhex(run.vetted))
+        plan = self._plan(target, later, bytes.fromhex(run.vetted))
         around = own | {folder for path in own for folder in ancestors(path)}
         conflicts = {
             path
@@ -59,6 +62,10 @@ class Present:
             and (path in own or (path in around and not has_tree(trees.find(self.snapshot, path))))
         }
         return self._carry_out(plan, target, f"undo {run.id}", run.id, force, conflicts)
+
+    def _plan(self, target: bytes, later: dict[bytes, bool], vetted: bytes) -> planning.Plan:
+        guarded = {os.fsencode(path) for run in self._runs.open() for path in run.guarded}
+        return planning.plan(self._store.trees, target, self.snapshot, later, vetted, guarded)
 
     def _later(self, run: Run, after: bytes, own: set[bytes]) -> dict[bytes, bool]:
         latest = next((each for each in self.runs() if each.is_undo or each.changes), None)
@@ -95,7 +102,6 @@ class Present:
             self._runs.end(record, self.snapshot, len(changes))
         finally:
             self._runs.release(record)
-        pruning.prune(store, store.limit)
         outcome = plan.left, plan.lost, restore.failed, restore.set_aside, conflicts
         return Restored(record if changes else None, changes, *outcome)
 

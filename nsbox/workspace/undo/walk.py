@@ -18,11 +18,11 @@ from nsbox.workspace.undo.entries import Entry, identity, join, split
 from nsbox.workspace.undo.looking import CACHE, GIT_FOLDER, REPOSITORY, Listing, names
 from nsbox.workspace.undo.reader import Reader
 
-_PATH_MAX = 4096
+_PATH_MAX, _NAME_MAX = 4096, 255
 _WITHIN = "within a skipped folder"
 
 
-def own_folders(workspace: str) -> frozenset[bytes]:
+def _own_folders(workspace: str) -> frozenset[bytes]:
     """nsbox's own, if they lie in the workspace. No sandbox sees them."""
     own = map(os.path.realpath, (*folders.state(), *folders.user_config(), folders.SYSTEM_CONFIG))
     inside = (path[len(workspace) + 1 :] for path in own if path.startswith(f"{workspace}/"))
@@ -35,12 +35,13 @@ class Walk:
     def __init__(
         self,
         reader: Reader,
-        own: frozenset[bytes],
+        workspace: str,
         known: Mapping[bytes, Listing],
         saved: Mapping[bytes, Entry],
         tick: Callable[[], None] = lambda: None,
     ) -> None:
-        self._reader, self._own, self._tick = reader, own, tick
+        self._reader, self._workspace, self._tick = reader, workspace, tick
+        self.own = _own_folders(workspace)
         self._known, self._saved = known, saved
         self.listings: dict[bytes, Listing] = {}  # each folder comes before those in it
         self.covered: list[bytes] = []  # the folders whose files belong in a snapshot, likewise
@@ -72,7 +73,7 @@ class Walk:
                 self.skipped[path] = Entry(stat.S_IFDIR, content=which, skipped=why)
             if listing.folders and (files or all_files or not _is_dot_git(path)):
                 below = (join(path, name) for name in names(listing.folders))
-                pending += [(each, not why) for each in below if each not in self._own]
+                pending += [(each, not why) for each in below if each not in self.own]
 
     def _why_skipped(self, path: bytes, listing: Listing) -> str:
         if _is_dot_git(path):
@@ -89,7 +90,14 @@ class Walk:
                 return why
         elif self._had_files(path):
             return ""
-        return "" if listing.born and listing[:2] in self._folders_with_files else why
+        was_renamed = listing.born and listing[:2] in self._folders_with_files
+        return "" if was_renamed or path in self._tracked else why
+
+    @cached_property
+    def _tracked(self) -> set[bytes]:
+        from nsbox.workspace.undo import tracked
+
+        return tracked.folders(self._workspace)
 
     def _had_files(self, path: bytes) -> bool:
         entry, listing = self._saved.get(path), self._known.get(path)
@@ -106,9 +114,10 @@ class Walk:
         found |= self._unlisted | self._reader.refused
         return sorted(os.fsdecode(path) for path in found if b"/.git/" not in b"/%s/" % path)
 
-    def privileged(self, workspace: str) -> list[str]:
+    def privileged(self) -> list[str]:
         """After a walk over all files."""
-        longest = len(os.fsencode(workspace)) + max(map(len, self.listings)) + 257
+        workspace = self._workspace
+        longest = len(os.fsencode(workspace)) + max(map(len, self.listings)) + _NAME_MAX + 2
         if self._reader.refused or self._unlisted or longest >= _PATH_MAX:
             return list(setid.privileged_files(workspace))  # it has its own rules for these
         return [
