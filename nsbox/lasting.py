@@ -21,7 +21,8 @@ from nsbox.text import printable
 if TYPE_CHECKING:
     from nsbox import wire
     from nsbox.workspace.history import History
-    from nsbox.workspace.transaction import Settled, Transaction
+    from nsbox.workspace.settled import Settled
+    from nsbox.workspace.transaction import Transaction
     from nsbox.workspace.undo import Timeline
 
 CLOSED = "the sandbox is closed"
@@ -179,6 +180,8 @@ class Lasting:
                     self._history.hold()
                 finally:
                     self._end_if_unmounted()
+            if self._live:
+                self._live.refresh()
             connection = self._box.ask(("order", order))
             self._orders += 1
             return connection
@@ -300,7 +303,10 @@ class Lasting:
     def rollback(self, mark: int | None, kill: bool) -> None:
         if self._live:
             with self._snapshots("rollback") as timeline:
-                timeline.rollback(mark)
+                # It can bring back a `.git` file that has been taken out.
+                notes = timeline.rollback(mark) + self._live.news()
+            for note in notes:
+                runner.Front().warn(note)
         else:
             with self._staged("rollback") as history:
                 history.rollback(mark, kill)

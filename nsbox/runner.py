@@ -24,6 +24,7 @@ from nsbox.text import printable
 
 if TYPE_CHECKING:
     from nsbox import wire
+    from nsbox.workspace.gitlive.outside import Outside
     from nsbox.workspace.live import Live
     from nsbox.workspace.transaction import Transaction
 
@@ -119,18 +120,17 @@ def plan_with_workspace(
     with blueprint.auditing_planted_links():
         workspace = shares.workspace_of(files)
     staged = workspace is not None and files.workspace_mode in shares.STAGED
-    if workspace and (staged or os.path.isdir(state.path_of("changes"))):
+    if workspace and (staged or _has_any("changes", besides="locks")):
         from nsbox.workspace.pending import Pending
 
         with trying_to(f"look for earlier stages of {workspace.real}"):
             work = stack.enter_context(closing(Pending(front.say)))
             news = work.catch_up(workspace.real)
-    live = None
-    if workspace and files.workspace_mode == "live":
-        from nsbox.workspace.live import Live
-
-        live = stack.enter_context(closing(Live(workspace.real, blueprint.policy, front.say)))
-    prepared = blueprint.prepare(live.place if live else None)
+    live = outside = None
+    if workspace:
+        news += _catch_up_with_git(workspace.real)
+        live, outside = _with_git(blueprint, workspace.real, front, stack)
+    prepared = blueprint.prepare(live.place if live else outside.place if outside else None)
     if prepared.hold:
         stack.enter_context(prepared.hold)
     prepared.warnings[:0] = news
@@ -141,8 +141,40 @@ def plan_with_workspace(
 
         user = blueprint.supervisor().facts()["sandbox_user"]
         with trying_to(f"stage {workspace.real}"):
-            transaction = Transaction(work, workspace.real, files, user)
+            transaction = Transaction(work, workspace.real, files, user, outside)
     return prepared, transaction, live
+
+
+def _has_any(folder: str, besides: str = "") -> bool:
+    """Whether that part of the state folder holds work, for which much would be imported."""
+    path = state.path_of(folder)
+    return os.path.isdir(path) and any(name != besides for name in os.listdir(path))
+
+
+def _catch_up_with_git(workspace: str) -> list[str]:
+    if not _has_any("git/runs"):
+        return []
+    from nsbox.workspace.gitlive import recovery
+
+    with trying_to(f"finish the work of a killed run on the git repositories in {workspace}"):
+        return recovery.catch_up(workspace)
+
+
+def _with_git(
+    blueprint: Blueprint, workspace: str, front: Front, stack: ExitStack
+) -> tuple[Live | None, Outside | None]:
+    """What gives the sandbox its git folders, if the workspace's own mount does not."""
+    policy, mode = blueprint.policy, blueprint.policy.filesystem.workspace_mode
+    if mode == "direct" or not (mode == "live" or os.path.isfile(f"{workspace}/.git")):
+        return None, None
+    user = blueprint.supervisor().facts()["sandbox_user"]
+    if mode == "live":
+        from nsbox.workspace.live import Live
+
+        return stack.enter_context(closing(Live(workspace, policy, front.say, user))), None
+    from nsbox.workspace.gitlive.outside import Outside
+
+    return None, stack.enter_context(closing(Outside(policy, user)))
 
 
 class _Run:

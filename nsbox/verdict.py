@@ -14,7 +14,7 @@ from nsbox.result import Result, Usage, Violation
 if TYPE_CHECKING:
     from nsbox.plan import Prepared
     from nsbox.wire import Outcome
-    from nsbox.workspace.transaction import Settled
+    from nsbox.workspace.settled import Settled
 
 _AT_A_LIMIT = {
     "timeout": "the command ran out of time",
@@ -78,6 +78,14 @@ def _warnings(prepared: Prepared, outcome: Outcome, failed: bool, complaint: byt
     return found + outcome["warnings"]
 
 
+def _git_hints(prepared: Prepared, complaint: bytes) -> list[str]:
+    if b"git" not in complaint or not prepared.enforced["level"]:
+        return []
+    from nsbox.workspace import githints
+
+    return list(githints.of_failure(prepared, complaint))
+
+
 def judge(
     sandbox_id: str,
     argv: list[bytes],
@@ -100,6 +108,7 @@ def judge(
     warnings += _warnings(prepared, outcome, bool(code), complaint)
     if code and argv and not outcome["exec_status"]:
         warnings += network.hints(argv, prepared.enforced, complaint)
+        warnings += _git_hints(prepared, complaint)
         warnings += system.hints(prepared.plan["root"], complaint)
     warnings += missing.hints(prepared.plan, argv, stderr if outcome["exec_status"] else complaint)
     warnings += settled.warnings if settled else ()

@@ -135,6 +135,7 @@ class Plan(TypedDict):
     masks: list[Op]
     hidden: list[bytes]  # in a staged workspace, whether or not they exist
     watched: list[bytes]  # live binds whose disks the command must not fill
+    counted: list[bytes]  # folders whose growth counts towards the quota, like a stage's
     show_cgroup: bool
     shares_nothing: bool  # no file or port of the user's, so its teardown concerns nobody
     stamp: str  # differs if the files that its binds show may have been replaced
@@ -186,6 +187,7 @@ class Job(TypedDict):
     lasting: bool
     hidden: list[bytes]
     watched: list[bytes]
+    counted: list[bytes]
     moulded: bool  # then `root` is only what the mould has left to do
     own_network: bool
     network: Any

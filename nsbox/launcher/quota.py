@@ -41,6 +41,9 @@ class Quota:
         self._disk_at_count = _used([] if stage is None else [stage])
         self._watched = [open_exact(path) for path in job["watched"]]
         self._used_at_start = [_used([disk])[0] for disk in self._disks()]
+        self._counted = [open_exact(path) for path in job["counted"]]
+        blocks = [info.st_blocks for folder in self._counted for info in _walk(folder)]
+        self._counted_at_start = 512 * sum(blocks), len(blocks)
         self._count: Iterator[None] | None = None
         self._pause_until, self._recount_at = 0.0, time.monotonic() + _RECOUNT
         room = sum(info.f_blocks * info.f_frsize for info in map(os.fstatvfs, scratch))
@@ -122,8 +125,9 @@ class Quota:
     def _recount(self, stage: int) -> Iterator[None]:
         began = time.monotonic()
         unlinked, linked = self._unlinked(), set()
-        size, entries = sum(unlinked), len(unlinked)
-        for info in _walk(stage):
+        size = sum(unlinked) - self._counted_at_start[0]
+        entries = len(unlinked) - self._counted_at_start[1]
+        for info in (info for top in (stage, *self._counted) for info in _walk(top)):
             entries += 1
             if info.st_ino not in linked:
                 size += info.st_blocks * 512

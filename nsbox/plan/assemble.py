@@ -112,6 +112,7 @@ def _prepare(effective: Effective, protected: Sequence[str], place: Placing | No
         "masks": [],
         "hidden": [],
         "watched": [],
+        "counted": [],
         "show_cgroup": False,
         "shares_nothing": False,
         "stamp": "",
@@ -205,6 +206,7 @@ def _surroundings() -> tuple[object, ...]:
 
 def _is_simple(prepared: Prepared, policy: Policy) -> bool:
     simple = policy.process.env_mode == "clean" and "/" not in policy.syscalls.profile
+    simple &= not policy.process.git_identity  # which the user may have changed
     simple &= not policy.process.selinux  # which may have turned permissive
     simple &= not policy.filesystem.toolchains  # which follow the caller's variables
     return simple and prepared.plan["shares_nothing"]
@@ -269,6 +271,10 @@ def _add_root(
 
         python.expose(files.python, tree, shares, env)
     shares.place_binds(tree)
+    if process.git_identity:
+        from nsbox.plan import gitidentity
+
+        gitidentity.place(tree, shares, env)
     if place:
         place(tree, shares, env)
     if tools:
@@ -288,6 +294,7 @@ def _add_root(
         inside = [*masks, *(rebase(name, top, dest) for name in names if within(name, top))]
         plan["hidden"] = [os.fsencode(path) for path in inside if path.startswith(f"{dest}/")]
     plan["watched"] = [os.fsencode(tree.resolve(path)) for path in shares.watched]
+    plan["counted"] = list(map(os.fsencode, shares.counted))
     plan["show_cgroup"] = tree.mount_over("/sys/fs/cgroup") is None
 
 

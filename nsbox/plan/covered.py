@@ -5,9 +5,20 @@ from __future__ import annotations
 import os
 
 from nsbox import folders
+from nsbox.errors import PolicyError
 from nsbox.plan.paths import rebase, within
 from nsbox.plan.shares import WORKSPACE
 from nsbox.policy.model import Filesystem
+
+
+def relative_pattern(pattern: str, workspace: str) -> str:
+    """One of protected paths, from the workspace on."""
+    for top in (workspace, WORKSPACE) if os.path.isabs(pattern) else ():
+        if pattern.startswith(f"{top}/"):
+            return pattern[len(top) + 1 :]
+    if os.path.isabs(pattern):
+        raise PolicyError(f"the protected path {pattern} is not within the workspace")
+    return pattern
 
 
 class Covered:

@@ -50,13 +50,16 @@ def _prepare_for_git(shares: Shares, tree: Tree, hidden: list[str]) -> None:
         return
     from nsbox.plan import tracked, worktrees
 
+    private = {shown.dest for shown in shares.stand_ins}
     for shown in writable:
-        for dest in tree.mounts_below(shown.dest):
+        for dest in sorted({*tree.mounts_below(shown.dest)} - private):
             if (path := rebase(dest, shown.dest, shown.source)) != shares.on_host(dest):
                 hidden = [*hidden, path]
     hidden = [p for p in dict.fromkeys(hidden) if any(within(p, s.source) for s in shares.shown)]
-    worktrees.show(shares, tree, writable, hidden)
-    shares.urgent += tracked.warnings(writable, hidden) if hidden else ()
+    # The private copies in a live workspace know of their worktrees themselves.
+    live = shares.workspace if shares.files.workspace_mode == "live" else None
+    worktrees.show(shares, tree, [shown for shown in writable if shown.way is not live], hidden)
+    shares.urgent += tracked.warnings(writable + shares.stand_ins, hidden) if hidden else ()
 
 
 def _hide(shares: Shares, tree: Tree, path: str, masks: list[str]) -> Iterator[Trace]:

@@ -93,6 +93,8 @@ class Shares:
         same_path = self.workspace and (level < 2 or files.same_path)
         self.workspace_dest = self.workspace.real if self.workspace and same_path else WORKSPACE
         self.privileged: dict[str, list[str]] = {}  # of the binds that have been searched already
+        self.stand_ins: list[Shown] = []  # host folders in whose place git has a private copy
+        self.counted: list[str] = []  # sandbox folders that count towards the quota, like a stage
         self.watched: list[str] = []  # sandbox paths whose disks must keep some room
         rootfs = _folder("rootfs", files.rootfs, files)
         self.rootfs = Rootfs(rootfs.real, stored=bool(files.image)) if rootfs else None

@@ -199,6 +199,7 @@ class Box:
             "moulded": self._moulded,
             "hidden": plan["hidden"],
             "watched": plan["watched"],
+            "counted": plan["counted"],
             "stage": plan["stage"],
             "quota": (plan["limits"]["max_total_size"], plan["limits"]["max_inodes"]),
             "command": plan["command"],

@@ -10,7 +10,7 @@ from __future__ import annotations
 import codecs
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 # No group is repeated with *+, which Python 3.11.2 lets keep a part of a failed repetition.
@@ -57,6 +57,7 @@ _PLAIN_ALIAS = re.compile(
     r"(?:status|log|branch|commit|checkout|switch|diff|add|stash)"
     r"(?: -[abmsv]+| --(?:oneline|graph|short|amend|cached|staged|all))*"
 )
+UNUSUAL = "(unusual syntax)"
 _NAMES_A_REMOTE = "url", "pushurl", "remote", "pushremote", "pushdefault", "partialclone"
 
 
@@ -79,20 +80,29 @@ class Entry(NamedTuple):
 
 def parse(content: bytes) -> list[Entry]:
     """From a place that is not understood, the rest becomes an entry that nothing allows."""
-    text = content.removeprefix(codecs.BOM_UTF8).decode("latin-1").replace("\r\n", "\n") + "\n\n"
-    entries, section, subsection, at = [], "", None, 0
+    return [entry for entry, _, _ in located(text_of(content)) if entry.key]
+
+
+def text_of(content: bytes) -> str:
+    return content.removeprefix(codecs.BOM_UTF8).decode("latin-1").replace("\r\n", "\n")
+
+
+def located(text: str) -> Iterator[tuple[Entry, int, int]]:
+    """Each entry with its start and end. A section's header is an entry without a key."""
+    text, section, subsection, at = text + "\n\n", "", None, 0
     while (gap := _NOTHING.match(text, at)) and gap.end() < len(text):
         begins_line = not at or "\n" in gap[0]
         if found := _HEADER.match(text, gap.end()):
             section, subsection = found[1].lower(), found[2] and re.sub(r"\\(.)", r"\1", found[2])
+            yield Entry(section, subsection, "", "", begins_line), *found.span()
         elif found := _ENTRY.match(text, gap.end()):
             is_plain = begins_line and not re.search(r"[\0\r\n]|\\\Z", found[0])
             value = _value(found[2] or "")
-            entries.append(Entry(section, subsection, found[1].lower(), value, is_plain))
+            yield Entry(section, subsection, found[1].lower(), value, is_plain), *found.span()
         else:
-            return [*entries, Entry(section, subsection, "(unusual syntax)", text[at:], False)]
+            yield Entry(section, subsection, UNUSUAL, text[at:], False), at, len(text)
+            return
         at = found.end()
-    return entries
 
 
 def _value(written: str) -> str:
@@ -110,15 +120,19 @@ def _value(written: str) -> str:
     return "".join(parts).partition("\0")[0]
 
 
+def quoted(value: str) -> str:
+    return '"{}"'.format(value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n"))
+
+
 def first_danger(old: bytes, new: bytes, is_inside: Callable[[str], bool]) -> str | None:
     """The name of a new or changed key that might run a command."""
     before = set(parse(old))
     return next(
-        (e.name for e in parse(new) if e not in before and not _harmless(e, is_inside)), None
+        (e.name for e in parse(new) if e not in before and not is_harmless(e, is_inside)), None
     )
 
 
-def _harmless(entry: Entry, is_inside: Callable[[str], bool]) -> bool:
+def is_harmless(entry: Entry, is_inside: Callable[[str], bool]) -> bool:
     if not entry.is_plain:
         return False
     value = entry.value.strip()

@@ -77,7 +77,7 @@ def repositories(side: Folder, everywhere: bool = False) -> Iterator[str]:
             # The first test is only quicker; it is the second that follows no link.
             likely = os.access(join(candidate, "HEAD"), os.F_OK, dir_fd=side.fd)
             if likely and is_repository(candidate, side):
-                yield from _with_submodules(side, candidate)
+                yield from with_submodules(side, candidate)
 
 
 def _with_objects(side: Folder) -> Iterator[str]:
@@ -90,7 +90,7 @@ def _with_objects(side: Folder) -> Iterator[str]:
             pending += children
 
 
-def _with_submodules(side: Folder, top: str) -> Iterator[str]:
+def with_submodules(side: Folder, top: str) -> Iterator[str]:
     pending = [top]
     while pending:
         if is_repository(folder := pending.pop(), side):

@@ -40,17 +40,20 @@ def entries(data: bytes, within: bytes = b"") -> list[Entry] | None:
 
 
 def _rows(data: bytes) -> list[Row] | None:
-    if data[:8] not in (*_PLAIN, _COMPRESSED):
-        return None
     for algorithm, size in ("sha1", 20), ("sha256", 32):
         # With index.skipHash there is no checksum, and only the entries tell the size of an id.
         checksum = hashlib.new(algorithm, memoryview(data)[:-size], usedforsecurity=False).digest()
-        if data[-size:] in (checksum, bytes(size)) and (found := _parse(data, size)) is not None:
-            return found
+        if data[-size:] in (checksum, bytes(size)) and (found := parse(data, size)):
+            return None if is_split(data, found[1]) else found[0]
     return None
 
 
-def _parse(data: bytes, id_size: int) -> list[Row] | None:
+def parse(
+    data: bytes, id_size: int, stats: list[bytes] | None = None
+) -> tuple[list[Row], int] | None:
+    """The entries, and where the extensions start. `stats` gets each entry's times and the like."""
+    if data[:8] not in (*_PLAIN, _COMPRESSED):
+        return None
     rows, at, name, room = [], 12, b"", LARGEST
     is_compressed, last = data[:8] == _COMPRESSED, len(data) - 4
     for _ in range(int.from_bytes(data[8:12])):
@@ -70,10 +73,17 @@ def _parse(data: bytes, id_size: int) -> list[Row] | None:
         if end < 0 or (length != len(name) and length != _LONG_NAME):
             return None
         rows.append((name, data[at + 24 : at + 28], data[at + _STAT : flags], data[flags:start]))
+        if stats is not None:
+            stats.append(data[at : at + _STAT])
         at = following
+    return rows, at
+
+
+def is_split(data: bytes, extensions: int) -> bool:
+    at = extensions
     if data[at : at + 4] == b"IEOT":
         at += 8 + int.from_bytes(data[at + 4 : at + 8])
-    return None if data[at : at + 4] == b"link" else rows
+    return data[at : at + 4] == b"link"
 
 
 def offset_number(data: bytes, at: int) -> tuple[int, int]:

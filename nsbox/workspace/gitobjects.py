@@ -31,9 +31,9 @@ class Object(NamedTuple):
 
 
 class Store:
-    def __init__(self, side: Folder, repository: str) -> None:
+    def __init__(self, side: Folder, repository: str, budget: float = _MOST_BYTES) -> None:
         self._side, self._top = side, join(repository, "objects")
-        self._left = _MOST_BYTES
+        self._left = budget
         self._packs: list[str] = []
         if is_dir(side.stat(folder := join(self._top, "pack"))):
             packs = [join(folder, n[:-4]) for n in side.entries(folder) if n.endswith(".idx")]

@@ -12,8 +12,8 @@ _LARGEST = 1 << 20
 _MOST_CONFIGS = 32
 
 
-def _read(path: str) -> bytes:
-    """What is read here only ever adds protection, so it may follow links."""
+def read(path: str) -> bytes:
+    """It follows links, so what it reads may add protection but must not be shown as it is."""
     try:
         return read_regular(os.fsencode(os.path.realpath(path)), _LARGEST)
     except (OSError, ValueError):
@@ -21,27 +21,52 @@ def _read(path: str) -> bytes:
 
 
 def _pointer(path: str, lead: bytes) -> str | None:
-    line = _read(path).partition(b"\n")[0]
+    line = read(path).partition(b"\n")[0]
     if not line or not line.startswith(lead) or b"\0" in line:
         return None
     return os.path.join(os.path.dirname(path), os.fsdecode(line[len(lead) :].strip()))
 
 
+def git_folder(top: str) -> str | None:
+    """Of the working tree at `top`, if it is one."""
+    if not os.path.lexists(git := os.path.join(top, ".git")):
+        return None
+    return _pointer(git, b"gitdir:") or git
+
+
+def common_folder(git: str) -> str:
+    return _pointer(f"{git}/commondir", b"") or git
+
+
+def user_folder() -> str:
+    return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
+
+
+def user_configs() -> list[str]:
+    """In the order in which git reads them."""
+    own = [f"{user_folder()}/config", os.path.expanduser("~/.gitconfig")]
+    named = os.environ.get("GIT_CONFIG_GLOBAL")
+    return ["/etc/gitconfig", *([os.path.abspath(named)] if named else own)]
+
+
 def run_by_git(top: str) -> Iterator[str]:
     """For the working tree at `top`, if it is one: its hooks folders, linked hooks and includes."""
-    if not os.path.lexists(git := os.path.join(top, ".git")):
-        return
-    git = _pointer(git, b"gitdir:") or git
-    common = _pointer(f"{git}/commondir", b"") or git
-    xdg = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    configs = ["/etc/gitconfig", os.path.expanduser("~/.gitconfig"), f"{xdg}/git/config"]
-    configs += [f"{common}/config", f"{git}/config.worktree"]
+    if git := git_folder(top):
+        yield from run_by_repository(git, top)
+
+
+def run_by_repository(git: str, top: str) -> Iterator[str]:
+    """`top` is the folder in which it runs its hooks."""
+    common = common_folder(git)
+    configs = [*user_configs(), f"{common}/config", f"{git}/config.worktree"]
     hooks = [f"{common}/hooks"] if os.path.islink(f"{common}/hooks") else []
     for config in configs:  # which grows
-        for entry in gitconfig.parse(_read(config)):
+        for entry in gitconfig.parse(read(config)):
             value = os.path.expanduser(entry.path.partition("\0")[0])
             if entry.name == "core.hookspath":
                 hooks.append(os.path.normpath(os.path.join(top, value)))
+            elif entry.name == "core.fsmonitor" and "/" in value:
+                yield os.path.join(top, value)
             elif entry.key == "path" and entry.section in ("include", "includeif"):
                 yield (included := os.path.join(os.path.dirname(config), value))
                 configs += [included] if len(configs) < _MOST_CONFIGS else []

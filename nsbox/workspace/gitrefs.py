@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import re
 from functools import cache
+from typing import TYPE_CHECKING
 
 from nsbox.workspace import gitdirs, gittables
 from nsbox.workspace.folder import join
-from nsbox.workspace.gitjournal import Journal, Read
+
+if TYPE_CHECKING:
+    from nsbox.workspace.gitjournal import Journal, Read
 
 ID = r"(?:[0-9a-f]{64}|[0-9a-f]{40})"
 _PACKED = re.compile(rf"(?m)^({ID}) (refs/.+)$")

@@ -17,8 +17,9 @@ from nsbox.result import Change
 from nsbox.workspace import pending
 from nsbox.workspace.locks import Locks
 from nsbox.workspace.main import perform
+from nsbox.workspace.settled import Settled
 from nsbox.workspace.store import ChangeSet
-from nsbox.workspace.transaction import Settled, Transaction
+from nsbox.workspace.transaction import Transaction
 
 if TYPE_CHECKING:
     from nsbox.wire import Stage
@@ -138,6 +139,8 @@ class History:
             perform("snapshot", live, self._work.locks.fd, folder, self._latest)
             self._transaction.note_index(saved)
             saved.save()
+            if outside := self._transaction.outside:
+                outside.checkpoint(mark)
         except BaseException:
             saved.drop()
             raise
@@ -155,6 +158,8 @@ class History:
                 return self._begin_again()
             self._latest = self._checkpoints[mark].folder
             perform("restore", self._transaction.changes, self._work.locks.fd, self._latest)
+            if outside := self._transaction.outside:
+                outside.rollback(mark)
             return self._transaction.resume()
 
         self._step(kill, restore)
@@ -165,6 +170,8 @@ class History:
 
     def _drop_checkpoints(self) -> None:
         self._latest = None
+        if outside := self._transaction.outside:
+            outside.drop_checkpoints()
         while self._checkpoints:
             (saved := self._checkpoints.popitem()[1]).drop()
             self._owner.disown(saved.id)

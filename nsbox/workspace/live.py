@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from nsbox.errors import trying_to
 from nsbox.policy.model import Policy
-from nsbox.workspace.gitlive import Repositories
-from nsbox.workspace.transaction import Settled
+from nsbox.workspace.gitlive.repositories import Repositories
+from nsbox.workspace.gitlive.runs import Run
+from nsbox.workspace.settled import Settled
 from nsbox.workspace.undo import Timeline
 
 if TYPE_CHECKING:
@@ -21,13 +22,19 @@ if TYPE_CHECKING:
 
 
 class Live:
-    def __init__(self, workspace: str, policy: Policy, say: Callable[[str], None]) -> None:
-        self._workspace = workspace
+    def __init__(
+        self,
+        workspace: str,
+        policy: Policy,
+        say: Callable[[str], None],
+        sandbox_user: tuple[int, int] | None,
+    ) -> None:
+        self._workspace, self._policy, self._say, self._user = workspace, policy, say, sandbox_user
         with trying_to(f"take a snapshot of {workspace}"):
             self.timeline = Timeline(workspace, policy, say)
         try:
             with trying_to(f"protect the git repositories in {workspace}"):
-                self._git = Repositories(workspace, self.timeline.found.repositories, policy, say)
+                self._git = Repositories(workspace, Run(say))
         except BaseException:
             self.timeline.close()
             raise
@@ -36,7 +43,9 @@ class Live:
         """Its part of the plan, once the workspace and the binds are in the tree."""
         shares.warnings += self.timeline.warnings
         shares.privileged[self._workspace] = self.timeline.found.privileged
-        self._git.place(tree, shares, env)
+        with trying_to(f"protect the git repositories in {self._workspace}"):
+            found = self.timeline.found.repositories
+            self._git.place(found, tree, shares, self._policy, self._user)
 
     def start(self, run_id: str, about: dict[str, Any]) -> None:
         """Just before the sandbox is made. `about` describes its command, with secrets masked."""
@@ -44,6 +53,10 @@ class Live:
             self.timeline.start(run_id, about)
         with trying_to(f"protect the git repositories in {self._workspace}"):
             self._git.start()
+
+    def refresh(self) -> None:
+        """In a lasting sandbox, before each command. That then has the host's commits."""
+        self._git.poll()
 
     def news(self) -> list[str]:
         """In a lasting sandbox, after each command. The host then has its commits."""
@@ -53,9 +66,10 @@ class Live:
     def finish(self, violation: bool) -> Settled:
         """Once the sandbox is gone."""
         with trying_to(f"protect the git repositories in {self._workspace}"):
-            error, warnings = self._git.finish(self.timeline.repositories_now, violation)
+            error, warnings = self._git.finish(self.timeline.repositories_now)
         with trying_to(f"record the end of the run in {self._workspace}"):
             changes, offer = self.timeline.finish()
+        warnings += self.timeline.last_warnings
         if violation and offer:
             warnings.append(f"nothing was rolled back, as someone may be editing; {offer}")
         return Settled(changes, error, tuple(warnings))
@@ -63,6 +77,7 @@ class Live:
     def close(self) -> None:
         """Always, also without `start` or `finish`."""
         try:
-            self._git.close()
+            for message in self._git.close():
+                self._say(message)
         finally:
             self.timeline.close()

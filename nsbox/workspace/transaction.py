@@ -5,41 +5,42 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from nsbox import folders, state
 from nsbox.audit.log import now
-from nsbox.errors import PolicyError, SetupError, trying_to
+from nsbox.errors import SetupError, trying_to
 from nsbox.linux import kernelfs
 from nsbox.plan import guards
-from nsbox.plan.covered import Covered
+from nsbox.plan.covered import Covered, relative_pattern
 from nsbox.plan.paths import within
-from nsbox.plan.shares import WORKSPACE
 from nsbox.policy.model import Filesystem
 from nsbox.result import Change
 from nsbox.workspace import apply, gitexport, gitstart, gitstate, pending, store
 from nsbox.workspace.folder import identity, remove_tree
 from nsbox.workspace.main import perform
 from nsbox.workspace.pending import Pending
+from nsbox.workspace.settled import Settled
 from nsbox.workspace.store import ChangeSet
 
 if TYPE_CHECKING:
     from nsbox.wire import Stage
-
-
-class Settled(NamedTuple):
-    changes: list[Change]
-    error: str | None = None
-    warnings: tuple[str, ...] = ()
-    through_links: tuple[str, ...] = ()  # the paths that a link would have led out of the workspace
+    from nsbox.workspace.gitlive.outside import Outside
 
 
 class Transaction:
     def __init__(
-        self, work: Pending, workspace: str, files: Filesystem, sandbox_user: tuple[int, int] | None
+        self,
+        work: Pending,
+        workspace: str,
+        files: Filesystem,
+        sandbox_user: tuple[int, int] | None,
+        outside: Outside | None = None,
     ) -> None:
+        """`outside` is the workspace's git folder, if that lies elsewhere."""
+        self.outside = outside
         self.work, self._workspace, mode = work, workspace, files.workspace_mode
-        named = [_relative(pattern, workspace) for pattern in files.protected]
+        named = [relative_pattern(pattern, workspace) for pattern in files.protected]
         targets = (os.path.realpath(os.path.join(workspace, pattern)) for pattern in named)
         linked = [
             path[len(workspace) + 1 :] for path in targets if path.startswith(f"{workspace}/")
@@ -79,6 +80,8 @@ class Transaction:
             os.path.relpath(path, self._workspace) for path in own if within(path, self._workspace)
         ]
         self._git.start()
+        if self.outside:
+            self.outside.begin()
         try:
             state.make_private(folder)
             baseline = perform("prepare", changes, work.locks.fd, empty)
@@ -144,9 +147,21 @@ class Transaction:
             interrupt.add_note(note := f"{fate} the remaining changes; {pending.advice(changes)}")
             self.work.say(f"interrupted: {note}")
             raise
+        settled = self._settle_git(settled, reason if violation else None)
         with suppress(OSError):  # the next run tries again
             self.work.catch_up(self._workspace)  # others may have been waiting for this overlay
         return settled._replace(warnings=(*settled.warnings, *self.work.news))
+
+    def _settle_git(self, settled: Settled, violation: str | None) -> Settled:
+        if not self.outside:
+            return settled
+        withheld = violation or (settled.error and "not all of the run's changes were applied")
+        hidden = [os.path.join(self._workspace, path) for path in self._covered.paths()]
+        error, warnings = self.outside.settle(withheld, hidden)
+        if error and violation:
+            warnings, error = [error, *warnings], None
+        error = f"{settled.error}; {error}" if settled.error and error else settled.error or error
+        return settled._replace(error=error, warnings=(*settled.warnings, *warnings))
 
     def _settle(self, changes: ChangeSet, violation: str | None) -> Settled:
         work = self.work
@@ -202,15 +217,6 @@ def _explain(left: list[store.Step], changes: ChangeSet) -> str:
     return "withheld " + "; ".join(
         [*parts, *gitexport.advice(changes)[:3], pending.advice(changes)]
     )
-
-
-def _relative(pattern: str, workspace: str) -> str:
-    for top in (workspace, WORKSPACE) if os.path.isabs(pattern) else ():
-        if pattern.startswith(f"{top}/"):
-            return pattern[len(top) + 1 :]
-    if os.path.isabs(pattern):
-        raise PolicyError(f"the protected path {pattern} is not within the workspace")
-    return pattern
 
 
 def _report(steps: list[store.Step], left: list[store.Step]) -> list[Change]:

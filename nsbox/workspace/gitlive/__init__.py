@@ -1,5 +1,5 @@
-"""Letting git work in a live workspace, with no way to plant code for the host's git."""
+"""Letting git work in a sandbox that never writes to the host's git folders.
 
-from nsbox.workspace.gitlive.repositories import Repositories
-
-__all__ = ["Repositories"]
+Each has a private copy (`mirror`), and the caller carries plain data across. `repositories` does
+that for a live workspace, and `outside` for a staged one whose git folder lies elsewhere.
+"""

@@ -1,0 +1,83 @@
+"""Giving git in a sandbox the user's name, e-mail address and ignore file, and nothing else."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+
+from nsbox.errors import PolicyError
+from nsbox.linux.paths import read_regular
+from nsbox.plan import shares as sharing
+from nsbox.plan.paths import trace, within
+from nsbox.plan.shares import Shares
+from nsbox.plan.tree import Tree
+from nsbox.workspace import gitconfig, gitpaths
+
+CONFIG, _IGNORE = "/.nsbox-git/config", "/.nsbox-git/ignore"
+_IDENTITY = re.compile(r"(user|author|committer)\.(name|email)")
+_LARGEST = 1 << 20
+_DEEPEST = 10  # as git's own limit on includes
+
+
+def place(tree: Tree, shares: Shares, env: dict[str, str]) -> None:
+    """As the system's config, so that a repository's and one in a kept home still win."""
+    untrusted = sharing.untrusted_folders(shares.files)
+    folder = shares.workspace and gitpaths.git_folder(shares.workspace.real)
+    values = {"user.email": os.environ["EMAIL"]} if os.environ.get("EMAIL") else {}
+    ignore = os.path.join(gitpaths.user_folder(), "ignore")
+    for config in gitpaths.user_configs():
+        for entry, source in _entries(config, folder and os.path.realpath(folder), _DEEPEST):
+            if _IDENTITY.fullmatch(entry.name):
+                values[entry.name] = entry.path
+            # A sandbox could have made its own config name a private key.
+            elif entry.name == "core.excludesfile" and not _may_be_planted(source, untrusted):
+                ignore = os.path.expanduser(entry.path)
+    with suppress(OSError, PolicyError):
+        if os.path.isabs(ignore):
+            real = sharing.resolve("git's ignore file", ignore, untrusted).real
+            tree.add("file", _IGNORE, read_regular(os.fsencode(real), _LARGEST))
+            values["core.excludesfile"] = _IGNORE
+    lines = ["[include]\n\tpath = /etc/gitconfig\n"]
+    for name, value in values.items():
+        lines.append("[{}]\n\t{} = {}\n".format(*name.split("."), gitconfig.quoted(value)))
+    tree.add("file", CONFIG, os.fsencode("".join(lines)))
+    env.setdefault("GIT_CONFIG_SYSTEM", CONFIG)
+
+
+def _may_be_planted(paths: list[str], untrusted: list[str]) -> bool:
+    ways = (each for path in paths for each in trace(path).visited)
+    return any(within(each, top) for each in ways for top in untrusted)
+
+
+def _entries(
+    config: str, git: str | None, depth: int
+) -> Iterator[tuple[gitconfig.Entry, list[str]]]:
+    """Each with its file, and those that include that."""
+    for entry in gitconfig.parse(gitpaths.read(config)):
+        is_included = entry.name == "include.path" or (
+            (entry.section, entry.key) == ("includeif", "path")
+            and _holds(entry.subsection or "", config, git)
+        )
+        if not is_included:
+            yield entry, [config]
+        elif depth:
+            path = os.path.join(os.path.dirname(config), os.path.expanduser(entry.path))
+            yield from ((e, [*files, config]) for e, files in _entries(path, git, depth - 1))
+
+
+def _holds(condition: str, config: str, git: str | None) -> bool:
+    """Of the conditions, those on the repository's path, which people use for a work address."""
+    kind, _, pattern = os.fsdecode(condition.encode("latin-1")).partition(":")
+    if not git or kind not in ("gitdir", "gitdir/i"):
+        return False
+    pattern = os.path.expanduser(pattern)
+    if pattern.startswith("./"):
+        pattern = os.path.join(os.path.dirname(os.path.realpath(config)), pattern[2:])
+    pattern = pattern if os.path.isabs(pattern) else f"*/{pattern}"
+    pattern += "*" if pattern.endswith("/") else ""
+    if kind == "gitdir/i":
+        git, pattern = git.lower(), pattern.lower()
+    return fnmatchcase(git, pattern.replace("/**/", "/*"))

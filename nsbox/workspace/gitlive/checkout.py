@@ -1,0 +1,114 @@
+"""One folder with a HEAD, on both sides, and what its parts have in common.
+
+A part is a kind of state that crosses: files, refs, reflogs, the index, a config. Each remembers
+its base, which is what the sides last agreed on, and so can tell which of them has changed what.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from nsbox.digest import sha256
+from nsbox.workspace import gitobjects, gitrefs
+from nsbox.workspace.folder import join
+from nsbox.workspace.gitlive.layout import Layout
+from nsbox.workspace.gitlive.runs import Run
+from nsbox.workspace.gitlive.side import Side
+
+_CREDENTIALS = re.compile(rb"(?i)\b(?:(https?|ftps?)://[^/\s]*@|([a-z+]+)://[^/\s:@]*:[^/\s]*@)")
+
+
+class Changes(NamedTuple):
+    """By their paths below the checkout."""
+
+    host: set[str]
+    inside: set[str]
+    removes: bool = False  # the sandbox has removed something that cannot be made again
+
+    @classmethod
+    def of(cls, name: str, on_host: bool, inside: bool) -> Changes:
+        return cls({name} if on_host else set(), {name} if inside else set())
+
+
+class Part(Protocol):
+    def look(self) -> Changes:
+        """Read both sides."""
+
+    def push(self) -> None:
+        """Give the host what `look` found changed inside."""
+
+    def pull(self) -> None:
+        """Then the other way."""
+
+
+@dataclass
+class Sides:
+    layout: Layout
+    host: Side
+    inside: Side
+    memory: Side  # for a base that is too large for `base`
+    run: Run
+    base: dict[str, Any]
+    # Whether the host's git may descend into a folder, given by its host path.
+    is_guarded: Callable[[str], bool] = lambda path: False
+    watched: set[str] = field(default_factory=set)  # a change shows in the times of one of these
+    is_dirty: bool = False  # `base` is not saved
+
+    def remember(self, key: str, value: Any) -> None:
+        if self.base.get(key) != value:
+            self.is_dirty = True
+            if value is None:
+                del self.base[key]
+            else:
+                self.base[key] = value
+
+
+@dataclass
+class Checkout:
+    sides: Sides
+    path: str
+    repository: str
+    algorithm: str
+    tree: str | None  # the host path of its working tree, if that is in the workspace
+    is_own: bool  # if not, it belongs to a working tree that the sandbox does not have
+    is_new: bool  # the sandbox made it
+
+    def at(self, name: str) -> str:
+        return join(self.path, name)
+
+    def shown(self, name: str) -> str:
+        """For a message."""
+        layout = self.sides.layout
+        path = os.path.join(layout.git, self.at(name)).rstrip("/")
+        return path.removeprefix(f"{layout.workspace}/")
+
+    def refuse(self, name: str) -> None:
+        self.sides.run.fail(f"{self.shown(name)} is not valid, so the host keeps its own")
+
+    def is_id(self, text: str) -> bool:
+        length = 64 if self.algorithm == "sha256" else 40
+        return len(text) == length and bool(re.fullmatch(gitrefs.ID, text))
+
+    def store(self) -> gitobjects.Store:
+        return gitobjects.Store(self.sides.host, self.repository, budget=math.inf)
+
+    def has_object(self) -> Callable[[str], bool]:
+        """A test for the host. One that borrows objects may have any."""
+        borrows = self.sides.host.get(join(self.repository, "objects/info/alternates"))
+        store = self.store()
+        return lambda id: self.is_id(id) and (bool(borrows) or bytes.fromhex(id) in store)
+
+    def without_credentials(self, data: bytes) -> bytes:
+        """A repository outside the workspace may have some in a URL."""
+        if not self.sides.layout.is_outside or b"@" not in data:
+            return data
+        return _CREDENTIALS.sub(rb"\1\2://", data)
+
+
+def digest(data: bytes | None) -> str | None:
+    return None if data is None else sha256(data).hexdigest()[:32]

@@ -1,0 +1,159 @@
+"""The guarded paths that no read-only mount covers.
+
+Nothing can be mounted where nothing is, and the kernel takes a mount off when the host replaces
+its file. At such a path, the sandbox's changes cannot be told from the host's. So the last version
+that must have been the host's is put back, and the other is kept for the user.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import Any
+
+from nsbox import state
+from nsbox.workspace.folder import ancestors, is_dir, join
+from nsbox.workspace.gitlive import trees
+from nsbox.workspace.gitlive.disarm import identity
+from nsbox.workspace.gitlive.runs import Run
+from nsbox.workspace.gitlive.side import RefusedError, Side
+
+_RECORD = "sentry.json"
+
+
+def matches(side: Side, pattern: str) -> Iterator[tuple[str, list[str]]]:
+    """The paths that match. Also each link on the way to one, with the rest of the pattern."""
+    pending = [("", [part for part in pattern.split("/") if part not in ("", ".")])]
+    while pending:
+        folder, parts = pending.pop()
+        if not parts:
+            yield folder, []
+            continue
+        wanted, rest = parts[0], parts[1:]
+        try:
+            names = side.names(folder)
+        except PermissionError:
+            trees.unlock_way(side, folder)
+            is_ours = os.access(os.path.join(side.path, folder), os.R_OK | os.X_OK)
+            names = side.names(folder) if is_ours else {}
+        if wanted == "**":
+            pending.append((folder, rest or ["*"]))
+            below = (name for name, is_folder in names.items() if is_folder and name != ".git")
+            pending += [(join(folder, name), parts) for name in below if rest]
+            continue
+        for name in (name for name in names if fnmatchcase(name, wanted)):
+            if names[name] or not rest:
+                pending.append((join(folder, name), rest))
+            elif (info := side.stat(path := join(folder, name))) and stat.S_ISLNK(info.st_mode):
+                yield path, rest
+
+
+class Sentry:
+    def __init__(self, run: Run, workspace: Side) -> None:
+        self._run, self._side = run, workspace
+        self._record = os.path.join(run.folder, _RECORD)
+        saved = state.load(self._record) if os.path.exists(self._record) else {}
+        # By path: whether git obeys it, what its mount is on, and the name of its approved copy.
+        self._paths: dict[str, dict[str, Any]] = saved.get("paths", {})
+        self._patterns: list[str] = saved.get("patterns", [])
+        self._matched: list[str] = saved.get("matched", [])  # from the start on
+
+    def save(self) -> None:
+        if self._paths or self._patterns:
+            record = {"paths": self._paths, "patterns": self._patterns, "matched": self._matched}
+            state.save(self._record, record)
+
+    def guard(self, path: str, by_git: bool) -> None:
+        """Before the sandbox starts. If it exists, it is made read-only there."""
+        by_git |= path in self._paths and self._paths[path]["by_git"]
+        self._paths[path] = {"by_git": by_git, "mounted": identity(self._side, path), "copy": None}
+
+    def protect(self, pattern: str) -> tuple[list[str], list[str]]:
+        """Returns the paths to make read-only, and the links that must stay as they are."""
+        self._patterns.append(pattern)
+        found: tuple[list[str], list[str]] = [], []
+        pending, top = [pattern], self._side.path
+        for each in pending:  # which grows
+            for path, rest in matches(self._side, each):
+                self._matched.append(path)
+                (found[1] if rest else found[0]).append(path)
+                real = os.path.realpath(os.path.join(top, path))
+                if real.startswith(f"{top}/") and not rest:
+                    self.guard(real[len(top) + 1 :], by_git=False)
+                elif real.startswith(f"{top}/"):
+                    further = "/".join([glob.escape(real[len(top) + 1 :]), *rest])
+                    if further not in self._patterns:
+                        self._patterns.append(further)
+                        pending.append(further)
+        return found
+
+    def adopt(self, path: str) -> None:
+        """The host's git has come to obey it while the sandbox runs."""
+        if not any(each in self._paths for each in (path, *ancestors(path))):
+            self._paths[path] = {"by_git": True, "mounted": None, "copy": None}
+            self._approve(path)
+
+    def _copies(self) -> Side:
+        return Side(os.path.realpath(self._run.subfolder("approved")))
+
+    def _approve(self, path: str) -> None:
+        entry = self._paths[path]
+        entry["mounted"] = None
+        if self._side.stat(path):
+            entry["copy"] = os.urandom(8).hex()
+            with self._copies() as copies:
+                trees.copy(self._side, path, copies, entry["copy"])
+        self.save()
+        self._run.mention(
+            f"the host has changed {path}, which the sandbox can now write to; until that ends, "
+            "any further change to it is put back"
+        )
+
+    def watch(self, is_pause: bool) -> None:
+        """What git obeys is put back at once, and what is only protected when a command ends."""
+        for path, entry in list(self._paths.items()):
+            try:
+                if entry["mounted"]:
+                    if identity(self._side, path) != entry["mounted"]:
+                        self._approve(path)
+                elif entry["by_git"] or is_pause:
+                    self._put_back(path, entry)
+            except PermissionError:
+                trees.unlock_all(self._side, path)
+                if is_pause and not entry["mounted"]:
+                    self._put_back(path, entry)
+        for pattern in self._patterns if is_pause else ():
+            for path, _ in list(matches(self._side, pattern)):
+                if not any(
+                    each in self._matched or each in self._paths
+                    for each in (path, *ancestors(path))
+                ):
+                    self._take(path, by_git=False)
+
+    def _put_back(self, path: str, entry: dict[str, Any]) -> None:
+        side = self._side
+        # A new link above it would choose its content as well.
+        for above in reversed([*ancestors(path)]):
+            if (info := side.stat(above)) and stat.S_ISLNK(info.st_mode):
+                self._take(above, entry["by_git"])
+        if not entry["copy"]:
+            if side.stat(path):
+                self._take(path, entry["by_git"])
+            return
+        with self._copies() as copies:
+            with suppress(RefusedError):
+                if trees.are_equal(side, path, copies, entry["copy"]):
+                    return
+            if side.stat(path):
+                self._take(path, entry["by_git"])
+            if not any(info and not is_dir(info) for info in map(side.stat, ancestors(path))):
+                trees.copy(copies, entry["copy"], side, path)
+
+    def _take(self, path: str, by_git: bool) -> None:
+        self._run.take(self._side, path, path)
+        why = "the host's git obeys it" if by_git else "it is protected"
+        self._run.fail(f"took back a change to {path}, as {why}; it is kept in {self._run.kept}")
