@@ -434,6 +434,17 @@ def test_a_file_that_the_host_replaces_is_put_back(repo, canary):
     assert not canary.has_sung
 
 
+def test_a_config_is_judged_even_if_the_sandbox_writes_first(repo, canary, unwatched):
+    host("git config include.path ../inc; touch inc", repo)
+    code = f"until git config -f inc core.fsmonitor {canary.path} 2> /dev/null; do sleep 0.02; done"
+    with sandbox(repo) as box:
+        process = box.spawn(["sh", "-c", code])
+        host("touch new; mv new inc", repo)
+        process.wait()
+    assert "took back a change to inc" in said(process.result)
+    assert (repo / "inc").read_text() == ""
+
+
 def test_hooks_that_appear_where_there_were_none_are_taken_out_at_once(repo):
     host("git config core.hooksPath .githooks", repo)
     result = inside("mkdir .githooks; while [ -e .githooks ]; do sleep 0.02; done", repo)
@@ -499,6 +510,7 @@ def test_other_kinds_of_index(setup, repo):
     host(setup, repo)
     works("echo 2 > a; git commit -qam two; touch n; git add -N n", repo)
     assert host("git status -s; git log -1 --format=%s", repo) == "A n\ntwo"
+    print(host("git fsck --no-dangling --no-progress", repo))
     assert_sound(repo)
 
 

@@ -141,6 +141,7 @@ def test_a_stage_and_its_commits_go_together(tree):
         run(box, "git tag dropped")
         box.rollback()
         assert run(box, f"{LAST}; git tag").stdout == "host\n"
+        host("git commit -qm again --allow-empty", tree)
         run(box, "git commit -qm last --allow-empty")
     assert host(LAST, tree) == "last"
     assert_sound(tree)

@@ -7,10 +7,11 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from nsbox.hints import says
 from nsbox.plan import Prepared, gitidentity
 from nsbox.workspace import gitpaths
 
-_NO_REPOSITORY = b"not a git repository"
+_NO_REPOSITORY = b"not a git repository", b"does not point to a valid repository"
 _NO_IDENTITY = b"Please tell me who you are"
 
 
@@ -20,7 +21,7 @@ def of_failure(prepared: Prepared, complaint: bytes) -> Iterator[str]:
             yield "your own git config has no name or e-mail address to pass; set them on the host"
         else:
             yield "git has no name or e-mail address inside; --git-identity passes yours"
-    if _NO_REPOSITORY in complaint.lower() and prepared.workspace:
+    if says(complaint.lower(), _NO_REPOSITORY) and prepared.workspace:
         yield from _repository(prepared.workspace)
 
 

@@ -74,6 +74,8 @@ class History:
         if not self.hold_at_once():
             self._unmount(kill=False)
             self._mount(self._transaction.resume())
+        if self._transaction.overlay and (outside := self._transaction.outside):
+            outside.refresh()
 
     def _unmount(self, kill: bool) -> None:
         if self._transaction.overlay:

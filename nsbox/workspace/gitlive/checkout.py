@@ -6,6 +6,7 @@ its base, which is what the sides last agreed on, and so can tell which of them 
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
 import re
@@ -13,7 +14,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from nsbox.digest import sha256
 from nsbox.workspace import gitobjects, gitrefs
 from nsbox.workspace.folder import join
 from nsbox.workspace.gitlive.layout import Layout
@@ -111,4 +111,4 @@ class Checkout:
 
 
 def digest(data: bytes | None) -> str | None:
-    return None if data is None else sha256(data).hexdigest()[:32]
+    return None if data is None else hashlib.sha256(data).hexdigest()[:32]

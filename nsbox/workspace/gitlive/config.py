@@ -170,6 +170,9 @@ class Config:
             return []
         if _FIXED.fullmatch(entries[0].name) and not checkout.is_new:
             return None
+        # With this one, `git status` enters a submodule that only a commit names.
+        if key == ("status", None, "submodulesummary") and lines:
+            return None
         if key == _WORKTREE and len(lines) == 1 and lines[0][0].is_plain:
             layout = self._sides.layout
             folder = os.path.join(layout.git_dest, checkout.path)

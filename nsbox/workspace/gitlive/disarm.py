@@ -41,6 +41,9 @@ def search(side: Side, top: str = "") -> Iterator[str]:
             names = side.names(folder)
         except PermissionError:  # another user's, so the command could not write there
             continue
+        except OSError:  # too deep, which is then reported
+            yield folder
+            continue
         if {".git", "head"} & set(map(str.lower, names)):
             yield folder
         pending += [join(folder, n) for n, is_folder in names.items() if is_folder and n != ".git"]
@@ -65,6 +68,7 @@ class Disarmer:
         self._run, self._side, self._top, self._layouts = run, side, top, layouts
         self._workspace, self._dest = workspace
         self._checkouts: set[str] = set()  # the host paths to which a `.git` file may lead
+        self._guarded = [each.git for each in layouts]  # no sandbox writes to these
         self._taken: list[str] = []
         self._is_over = False
 
@@ -77,12 +81,13 @@ class Disarmer:
         """`known` are the identities of what was there before, and `checkouts` are safe."""
         self._checkouts, self._is_over = set(checkouts), is_over
         pointers: list[str] = []
-        for folder in dict.fromkeys(self._opened(folders)):
+        for folder in dict.fromkeys(folders):
             try:
-                pointers += self._folder(folder, known)
+                for each in self._opened(folder):
+                    pointers += self._folder(each, known)
             except OSError as error:
                 self._give_up(folder, error)
-        for git in pointers:
+        for git in dict.fromkeys(pointers):
             try:
                 self._pointer(git)
             except RefusedError:
@@ -92,7 +97,8 @@ class Disarmer:
         if self._taken:
             self._run.warn(
                 f"took {listed(self._taken)} out of a new repository, as that could make the "
-                f"host's git run code; it is kept in {self._run.kept}"
+                f"host's git run code; it is kept in {self._run.kept}",
+                again=True,
             )
 
     def _folder(self, folder: str, known: set[str]) -> list[str]:
@@ -104,10 +110,11 @@ class Disarmer:
         for path, mark in found.items():
             if identity(side, path) in known:
                 self._checkouts.add(self._host_path(path))
+                self._guarded.append(self._host_path(path))
                 continue
             try:
                 self._repository(path)
-            except (OSError, RefusedError, BusyError):
+            except (OSError, RefusedError, BusyError, ValueError, RecursionError):
                 self._take(mark)
         return [git] if info and not is_dir(info) and identity(side, git) not in known else []
 
@@ -117,13 +124,13 @@ class Disarmer:
             f"{error.strerror}"
         )
 
-    def _opened(self, folders: Iterable[str]) -> Iterator[str]:
-        for folder in folders:
-            path = os.path.join(self._side.path, folder)
-            if os.access(path, os.R_OK | os.X_OK):
-                yield folder
-            else:
-                yield from search(self._side, folder)
+    def _opened(self, folder: str) -> Iterable[str]:
+        if os.access(os.path.join(self._side.path, folder), os.R_OK | os.X_OK):
+            return [folder]
+        try:
+            return list(search(self._side, folder))
+        except PermissionError:  # another user's
+            return []
 
     def _name(self, path: str) -> str:
         return self._host_path(path).removeprefix(f"{self._workspace}/")
@@ -251,14 +258,15 @@ class Disarmer:
         tree = self._host_path(folder)
         real = os.path.realpath(spelled := os.path.join(tree, named))
         is_plain = real == os.path.normpath(spelled)
-        # The host has added a worktree of some other repository.
-        if is_plain and not within(real, self._workspace) and layout.pointing_back(real, tree):
+        kinds = "modules", "worktrees"
+        is_guarded = any(within(real, f"{git}/{kind}") for git in self._guarded for kind in kinds)
+        if is_plain and is_guarded and not os.path.lexists(real):
+            return  # a sandbox is making it, and it has not crossed yet
+        is_hosts = is_guarded or not within(real, self._workspace)
+        if is_plain and is_hosts and layout.pointing_back(real, tree):
             return
         if (target := self._on_host(folder, named)) not in self._checkouts:
-            # A submodule that is being cloned has not crossed yet.
-            is_private = target and any(within(target, each.git) for each in self._layouts)
-            if self._is_over or not (is_private and is_plain and not os.path.lexists(real)):
-                self._take(path)
+            self._take(path)
         # Until the end the sandbox needs its own spelling, if that leads nowhere on the host.
         elif (not is_plain or real != target) and (self._is_over or os.path.lexists(real)):
             self._side.put(path, os.fsencode(f"gitdir: {target}\n"))

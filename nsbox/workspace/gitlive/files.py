@@ -159,7 +159,8 @@ class Files:
             return self._shallow(data or b"", old or b"") or None
         if name == "gitdir":
             tree = working_tree(checkout, data)
-            return os.fsencode(f"{tree}/.git\n") if tree and checkout.tree else old
+            is_movable = checkout.is_new and checkout.path != checkout.repository
+            return os.fsencode(f"{tree}/.git\n") if tree and is_movable else old
         if name == "HEAD":
             head = gitdirs.line(data)
             if vetting.is_head(head) and (head.startswith("ref: ") or checkout.has_object()(head)):

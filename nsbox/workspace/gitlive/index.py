@@ -43,15 +43,18 @@ class Content:
         return None if not found or gitindex.is_split(self.data or b"", found[1]) else found[0]
 
     def means(self, other: Content) -> bool:
+        if self.data is None or other.data is None:
+            return self.data is other.data
         return self.data == other.data or (self.rows is not None and self.rows == other.rows)
 
     def gitlinks(self) -> list[gitindex.Entry]:
-        found = self._parsed if GITLINK in (self.data or b"") else None
+        found = self._parsed if GITLINK in (self.data or b"") else None  # most have none
         return [gitindex.Entry(*row) for row in found[0] if row[1] == GITLINK] if found else []
 
     def folders(self) -> set[gitindex.Row]:
         """The entries of a sparse index that stand for whole trees."""
-        return {row for row in self.rows or () if row[1] == _FOLDER}
+        rows = self.rows if _FOLDER in (self.data or b"") else None
+        return {row for row in rows or () if row[1] == _FOLDER}
 
     def is_safe(self) -> bool:
         """A split one is judged by its own entries, of which some have no name."""
@@ -199,19 +202,21 @@ class Index:
                 "sandbox ends, as git there would obey its settings"
             )
         merged = new
-        if self._theirs_changed and not theirs.means(new):
+        if self._theirs_changed and theirs.means(new):
+            merged = theirs
+        elif self._theirs_changed:
             is_sparse = any(each.folders() != base.folders() for each in (theirs, new))
             if theirs.rows is None or base.rows is None or is_sparse:
                 sides.run.fail(f"both sides changed {checkout.shown('index')}; the host's stands")
                 merged = theirs
             else:
                 merged = theirs.with_entries(differing(new, base) - differing(theirs, base), new)
-        if not merged.means(theirs):
-            sides.host.swap(self._path, theirs.data, merged.data, merged.mtime)
-            theirs = merged
+        if held and merged.means(theirs):
+            merged = theirs
+        sides.host.swap(self._path, theirs.data, merged.data, merged.mtime)
         self._agree(new, ours)
-        self._read_sides = theirs, ours, new
-        self._theirs_changed = not theirs.means(new)
+        self._read_sides = merged, ours, new
+        self._theirs_changed = not merged.means(new)
 
     def pull(self) -> None:
         if not self._read_sides:

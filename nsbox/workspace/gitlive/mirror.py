@@ -137,6 +137,14 @@ class Mirror:
             self._times = times
         return False
 
+    def follow(self) -> None:
+        """Take on the host's changes, if the sandbox has none."""
+        if not any(each.inside for each in self.look().values()):
+            try:
+                self._pull()
+            finally:
+                self._save()
+
     def catch_up(self, pull: bool = True) -> None:
         """Raises BusyError if the host does not have everything."""
         trees.unlock_way(self.sides.inside, "")

@@ -13,6 +13,7 @@ from nsbox.policy.model import Policy
 from nsbox.workspace import gitdirs
 from nsbox.workspace.folder import is_dir, join
 from nsbox.workspace.gitlive import layout
+from nsbox.workspace.gitlive.checkout import digest
 from nsbox.workspace.gitlive.layout import OWN, Layout
 from nsbox.workspace.gitlive.mirror import is_plain
 from nsbox.workspace.gitlive.side import Side
@@ -37,14 +38,19 @@ def _ids(policy: Policy, workspace: str) -> list[int]:
     return [info.st_uid, info.st_gid, policy.process.uid, policy.process.gid]
 
 
-def within_workspace(git: str, number: int, shares: Shares, policy: Policy) -> Layout:
+def _lent(git: str) -> str:
+    """The same in each sandbox, as one may come upon a clone that another has made."""
+    return f"{OWN}/{digest(os.fsencode(os.path.normpath(git)))}"
+
+
+def within_workspace(git: str, shares: Shares, policy: Policy) -> Layout:
     assert shares.workspace
     top, dest = shares.workspace.real, shares.workspace_dest
-    lent = {"": f"{OWN}/{number}"}
+    lent = {"": _lent(git)}
     return Layout(git, rebase(git, top, dest), top, dest, lent, _ids(policy, top))
 
 
-def outside(folder: str, number: int, tree: Tree, shares: Shares, policy: Policy) -> Layout | None:
+def outside(folder: str, tree: Tree, shares: Shares, policy: Policy) -> Layout | None:
     """For the `.git` file in that folder of the workspace, if it is to be followed."""
     assert shares.workspace
     top, dest = shares.workspace.real, shares.workspace_dest
@@ -69,7 +75,7 @@ def outside(folder: str, number: int, tree: Tree, shares: Shares, policy: Policy
         return None
     with Side(git) as side:
         modules = islice(gitdirs.with_submodules(side, join(tail[1:], "modules")), _MOST_LENT)
-        lent = {path: f"{OWN}/{number}-{n}" for n, path in enumerate(["", *modules])}
+        lent = {path: _lent(f"{git}/{path}") for path in ("", *modules)}
     return Layout(git, git_dest, top, dest, lent, _ids(policy, top))
 
 

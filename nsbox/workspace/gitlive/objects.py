@@ -75,6 +75,9 @@ class Objects:
                 if (each := f"{folder}/{name}") not in self._done:
                     try:
                         self._copy(each)
+                    except FileNotFoundError:
+                        self._check_gone(each)
+                        continue
                     except RefusedError as error:
                         refused.append(str(error))
                     self._done.add(each)
@@ -85,19 +88,21 @@ class Objects:
         if self._target.stat(join(self._to, path)):
             return
         name = path.partition("objects/")[2]
-        try:
-            if path.startswith("lfs/"):
-                if found := _LFS.fullmatch(name):
-                    self._copy_large_file(path, found[3])
-            elif _LOOSE.fullmatch(name):
-                self._copy_loose(path, name.replace("/", ""))
-            elif name.startswith("pack/") and (found := _PACK.fullmatch(name[5:])):
-                self._copy_pack(f"objects/pack/{found[1]}")
-        except FileNotFoundError:
-            if self._source.stat(join(self._origin, path)):
-                raise RefusedError(f"{path} is incomplete") from None
-            if name.startswith("pack/"):  # another has taken its place
-                raise BusyError(path) from None
+        if path.startswith("lfs/"):
+            if found := _LFS.fullmatch(name):
+                self._copy_large_file(path, found[3])
+        elif _LOOSE.fullmatch(name):
+            self._copy_loose(path, name.replace("/", ""))
+        elif name.startswith("pack/") and (found := _PACK.fullmatch(name[5:])):
+            self._copy_pack(f"objects/pack/{found[1]}")
+
+    def _check_gone(self, path: str) -> None:
+        """`git gc` may have removed it, or the target's folder for it. Then look again."""
+        is_there = self._source.stat(join(self._origin, path))
+        if path.endswith(".idx") and is_there:  # git ignores one without its pack
+            return
+        if is_there or path.endswith(".idx"):
+            raise BusyError(path)
 
     @contextmanager
     def _drafted(self, path: str, folder: str) -> Iterator[tuple[Draft, int]]:

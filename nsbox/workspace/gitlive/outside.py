@@ -30,11 +30,11 @@ class Outside:
         self._mirror: Mirror | None = None
         self._watcher: Watcher | None = None
         self._is_used = False  # since it was filled
-        self._is_unsettled = False
+        self._is_unsettled = self._has_checkpoints = False
 
     def place(self, tree: Tree, shares: Shares, env: dict[str, str]) -> None:
         assert shares.workspace
-        if not (layout := mounting.outside(shares.workspace.real, 0, tree, shares, self._policy)):
+        if not (layout := mounting.outside(shares.workspace.real, tree, shares, self._policy)):
             return
         self._run = Run(lambda message: None)
         self._mirror = mirror = Mirror(self._run, 0, [layout], self._user)
@@ -62,12 +62,20 @@ class Outside:
         self._run.save({"mode": self._mode, "workspace": layout.workspace, "layouts": [layout]})
         self._is_used = self._is_unsettled = True
 
+    def refresh(self) -> None:
+        """Before a command on an overlay, which shows the host's latest files."""
+        # A checkpoint from before would look like the sandbox's undoing of the host's commits.
+        if self._mirror and not self._has_checkpoints:
+            with suppress(*FAULTS):
+                self._mirror.follow()
+
     def _checkpoints(self) -> Side:
         assert self._run
         return Side(os.path.realpath(self._run.subfolder("checkpoints")))
 
     def checkpoint(self, mark: int) -> None:
         if self._mirror:
+            self._has_checkpoints = True
             trees.unlock_all(self._mirror.sides.inside, "")
             with self._checkpoints() as saved:
                 trees.copy(self._mirror.sides.inside, "", saved, str(mark))
@@ -79,6 +87,7 @@ class Outside:
                 trees.copy(saved, str(mark), self._mirror.sides.inside, "")
 
     def drop_checkpoints(self) -> None:
+        self._has_checkpoints = False
         if self._run:
             remove_tree(os.path.join(os.path.realpath(self._run.folder), "checkpoints"))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from nsbox.plan.tree import Tree
     from nsbox.policy.model import Policy
 
+_PASSING = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENOMEM
 Search = Callable[[], Iterable[str]]  # gives the folders that have an entry `.git` or `HEAD`
 
 
@@ -133,8 +135,10 @@ class Repositories:
         with self._lock:
             if self._is_running:
                 self._is_running = False
-                is_done = self._cross(is_over=True)
-                self._disarm(found or (lambda: disarm.search(self._side)), is_over=True)
+                try:
+                    is_done = self._cross(is_over=True)
+                finally:
+                    self._disarm(found or (lambda: disarm.search(self._side)), is_over=True)
                 self._is_done = self._link_submodules() and is_done
         errors, warnings = self._run.news()
         return "; ".join(errors) or None, warnings
@@ -150,7 +154,8 @@ class Repositories:
                 why = (
                     f"{mirror.layout.git} lacks some of the sandbox's changes, as {explain(error)}"
                 )
-                if is_over and not isinstance(error, BusyError) and mirror.withhold(why):
+                may_pass = isinstance(error, BusyError) or getattr(error, "errno", 0) in _PASSING
+                if is_over and not may_pass and mirror.withhold(why):
                     continue
                 self._run.fail(f"{why}; the next command there tries again")
                 is_done = False
@@ -173,21 +178,27 @@ class Repositories:
         trees.unlock_way(self._side, "")
         checkouts = [path for mirror in self._mirrors for path in mirror.checkouts()]
         places, layouts = (self._workspace, record["dest"]), record["layouts"]
-        new = self._bring_submodules(checkouts) if is_over else []
         disarmer = disarm.Disarmer(run, self._side, self._workspace, places, layouts)
-        folders = [*found(), *new]
-        disarmer.disarm(folders, set(record["known"]), checkouts, is_over)
-        for folder in folders:
-            if (top := os.path.normpath(f"{self._workspace}/{folder}")) not in record["trees"]:
-                self._take_hooks(top)
-        self._sentry.watch(is_pause=True)
+        with ExitStack() as steps:  # each is taken, whatever becomes of those before it
+            steps.callback(self._sentry.watch, is_pause=True)
+            disarmer.disarm(folders := list(found()), set(record["known"]), checkouts, is_over)
+            steps.callback(self._take_new_hooks, folders)
+            folders += self._bring_submodules(checkouts) if is_over else []
+
+    def _take_new_hooks(self, folders: list[str]) -> None:
+        for top in (os.path.normpath(f"{self._workspace}/{folder}") for folder in folders):
+            try:
+                if top not in self._record["trees"]:
+                    self._take_hooks(top)
+            except FAULTS as error:
+                self._run.fail(f"do not run git in {top}, whose hooks are unchecked: {error}")
 
     def _take_hooks(self, top: str) -> None:
         """A new worktree has its own copy of a folder such as .husky, which no mount guards."""
         side, named = self._side, map(os.path.normpath, gitpaths.run_by_git(top))
         originals = [tree[len(self._workspace) + 1 :] for tree in self._record["trees"]]
         for path in (path for path in named if path.startswith(f"{top}/")):
-            start = path[len(self._workspace) + 1 :]
+            trees.unlock_all(side, start := path[len(self._workspace) + 1 :])
             links = (link for link in trace(path).links if within(link, top))
             suspects = [link[len(self._workspace) + 1 :] for link in links][:1]
             suspects = suspects or (side.files(start) if is_dir(side.stat(start)) else [start])
@@ -197,7 +208,8 @@ class Repositories:
                     self._run.take(side, each, each)
                     self._run.warn(
                         f"took {each} out of a new working tree, as the host's git would obey "
-                        f"it; it is kept in {self._run.kept}"
+                        f"it; it is kept in {self._run.kept}",
+                        again=True,
                     )
 
     def _bring_submodules(self, checkouts: list[str]) -> list[str]:

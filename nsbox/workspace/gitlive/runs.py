@@ -53,6 +53,7 @@ class Run:
         self._told: set[str] = set()
         self._errors: list[str] = []
         self._warnings: list[str] = []
+        self._mentioned: list[str] = []
 
     @classmethod
     def abandoned(cls, say: Callable[[str], None]) -> Iterator[tuple[Run, dict[str, Any]]]:
@@ -89,40 +90,38 @@ class Run:
         state.make_private(path := os.path.join(self.folder, name))
         return path
 
-    # Messages. Each is given once.
+    # Messages. One about a state is given once; with `again`, it is about an event.
 
-    def _is_news(self, message: str) -> bool:
-        if len(self._told) >= _MOST_MESSAGES and message not in self._told:
-            message = f"more has happened to git's files than is listed; see {self.kept}"
-            self._warnings += [] if message in self._told else [message]
-            self._told.add(message)
-        is_news = message not in self._told
-        self._told.add(message)
-        return is_news
-
-    def warn(self, message: str) -> None:
+    def _add(self, message: str, to: list[str], again: bool) -> bool:
         with self._lock:
-            self._warnings += [message] if self._is_news(message) else []
+            if message in (to if again else self._told):
+                return False
+            if len(to) < _MOST_MESSAGES:
+                self._told.add(message)
+                to.append(message)
+            elif len(to) == _MOST_MESSAGES:
+                to.append("more has happened to git's files than is listed")
+            return len(to) <= _MOST_MESSAGES
+
+    def warn(self, message: str, again: bool = False, at_once: bool = False) -> None:
+        if self._add(message, self._warnings, again) and at_once:
+            self._say(message)
 
     def mention(self, message: str) -> None:
         """What no longer matters once the sandbox has ended."""
-        with self._lock:
-            is_news = self._is_news(message)
-        if is_news:
+        if self._add(message, self._mentioned, again=False):
             self._say(message)
 
-    def fail(self, message: str) -> None:
+    def fail(self, message: str, again: bool = False) -> None:
         """Something that the command did has not taken effect on the host."""
-        with self._lock:
-            is_news = self._is_news(message)
-            self._errors += [message] if is_news else []
-        if is_news:  # a shell may stay open for hours
+        if self._add(message, self._errors, again):  # a shell may stay open for hours
             self._say(message)
 
     def news(self) -> tuple[list[str], list[str]]:
         """The errors and the warnings since the last call."""
         with self._lock:
-            found, self._errors, self._warnings = (self._errors, self._warnings), [], []
+            found = self._errors[:], self._warnings[:]
+            del self._errors[:], self._warnings[:]
         return found
 
     # What is kept for the user
@@ -173,7 +172,4 @@ def _flat(name: str) -> str:
 
 
 def _free(kept: Side, name: str) -> str:
-    free, number = _flat(name), 1
-    while kept.stat(free):
-        free = f"{_flat(name)}.{(number := number + 1)}"
-    return free
+    return f"{flat}.{os.urandom(4).hex()}" if kept.stat(flat := _flat(name)) else flat

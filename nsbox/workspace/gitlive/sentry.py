@@ -16,6 +16,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from nsbox import state
+from nsbox.workspace import gitconfig
 from nsbox.workspace.folder import ancestors, is_dir, join
 from nsbox.workspace.gitlive import trees
 from nsbox.workspace.gitlive.disarm import identity
@@ -71,6 +72,17 @@ class Sentry:
         """Before the sandbox starts. If it exists, it is made read-only there."""
         by_git |= path in self._paths and self._paths[path]["by_git"]
         self._paths[path] = {"by_git": by_git, "mounted": identity(self._side, path), "copy": None}
+        if by_git and self._settings(path) is not None:
+            self._copy(path)
+
+    def _settings(self, path: str) -> bytes | None:
+        """Its content, if it is a config or a `.git` file and so can be judged."""
+        info = self._side.stat(path)
+        if not info or not stat.S_ISREG(info.st_mode) or info.st_mode & 0o111:
+            return None
+        content = self._side.get(path) or b""
+        is_config = all(entry.key != gitconfig.UNUSUAL for entry in gitconfig.parse(content))
+        return content if is_config or os.path.basename(path) == ".git" else None
 
     def protect(self, pattern: str) -> tuple[list[str], list[str]]:
         """Returns the paths to make read-only, and the links that must stay as they are."""
@@ -102,25 +114,38 @@ class Sentry:
 
     def _approve(self, path: str) -> None:
         entry = self._paths[path]
+        if not self._side.stat(path):
+            entry["copy"] = None
+        elif not self._has_new_danger(path, entry["copy"]):
+            self._copy(path)
         entry["mounted"] = None
-        if self._side.stat(path):
-            entry["copy"] = os.urandom(8).hex()
-            with self._copies() as copies:
-                trees.copy(self._side, path, copies, entry["copy"])
         self.save()
-        self._run.mention(
-            f"the host has changed {path}, which the sandbox can now write to; until that ends, "
-            "any further change to it is put back"
+        self._run.warn(
+            f"the host has replaced or named {path}, so it is not read-only in the sandbox; check "
+            "it, and do not change it again before the sandbox ends, as that would be taken back",
+            at_once=True,
         )
+
+    def _has_new_danger(self, path: str, copy: str | None) -> bool:
+        """The sandbox may have been quicker than this look."""
+        if not copy:
+            return False
+        with self._copies() as copies:
+            old, new = copies.get(copy) or b"", self._side.get(path)
+        return new is None or bool(gitconfig.first_danger(old, new, lambda _: False))
+
+    def _copy(self, path: str) -> None:
+        with self._copies() as copies:
+            trees.copy(self._side, path, copies, name := os.urandom(8).hex())
+        self._paths[path]["copy"] = name
 
     def watch(self, is_pause: bool) -> None:
         """What git obeys is put back at once, and what is only protected when a command ends."""
         for path, entry in list(self._paths.items()):
             try:
-                if entry["mounted"]:
-                    if identity(self._side, path) != entry["mounted"]:
-                        self._approve(path)
-                elif entry["by_git"] or is_pause:
+                if entry["mounted"] and identity(self._side, path) != entry["mounted"]:
+                    self._approve(path)
+                if not entry["mounted"] and (entry["by_git"] or is_pause):
                     self._put_back(path, entry)
             except PermissionError:
                 trees.unlock_all(self._side, path)
@@ -156,4 +181,5 @@ class Sentry:
     def _take(self, path: str, by_git: bool) -> None:
         self._run.take(self._side, path, path)
         why = "the host's git obeys it" if by_git else "it is protected"
-        self._run.fail(f"took back a change to {path}, as {why}; it is kept in {self._run.kept}")
+        kept = f"it is kept in {self._run.kept}"
+        self._run.fail(f"took back a change to {path}, as {why}; {kept}", again=True)

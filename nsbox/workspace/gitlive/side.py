@@ -16,6 +16,7 @@ from nsbox.workspace.folder import ABSENT, Folder, ancestors, is_dir, join, remo
 
 Owner = tuple[int, int] | None  # whose new files are, if not the caller's
 LARGEST = 1 << 28
+_SMALL = 1 << 16
 _MOST_ENTRIES = 1 << 20
 _TICK = 20_000_000  # ns. A change within this of the last one may leave the same times.
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -132,8 +133,11 @@ class Side(Folder):
         self.make_folder(path.rpartition("/")[0])
         with self.parent(path) as (folder, name):
             os.symlink(target, name, dir_fd=folder)
+            if self.owner:
+                os.chown(name, *self.owner, dir_fd=folder, follow_symlinks=False)
 
     def append(self, path: str, data: bytes) -> None:
+        self.need_room(len(data))
         is_new = not self.stat(path)
         with open(self._create(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "wb") as file:
             if is_new:
@@ -190,17 +194,26 @@ class Side(Folder):
 
     def break_own_locks(self) -> None:
         """Those that nsbox held when it was killed."""
-        for path in self.files(""):
-            info = self.stat(path) if path.endswith(".lock") else None
-            if info and stat.S_ISREG(info.st_mode) and not info.st_mode & 0o222:
-                self.unlink(path)
+        pending = [""]
+        while pending:
+            for name, is_folder in self.names(folder := pending.pop()).items():
+                path = join(folder, name)
+                if is_folder and (name != "objects" or "refs" in folder.split("/")):
+                    pending.append(path)
+                info = self.stat(path) if name.endswith(".lock") else None
+                if info and stat.S_ISREG(info.st_mode) and not info.st_mode & 0o222:
+                    self.unlink(path)
+
+    def need_room(self, size: int) -> None:
+        """A sparse file costs the sandbox nothing, and its copy must not fill the disk."""
+        disk = os.fstatvfs(self.fd) if size > _SMALL else None
+        if disk and disk.f_blocks and disk.f_bavail * disk.f_frsize < RESERVE + size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.path)
 
     @contextmanager
     def draft(self, folder: str, size: int) -> Iterator[Draft]:
         """A file that is only named once it has been checked."""
-        disk = os.fstatvfs(self.fd)
-        if size > 1 << 20 and disk.f_blocks and disk.f_bavail * disk.f_frsize < RESERVE + size:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.path)
+        self.need_room(size)
         self.make_folder(folder)
         with self.dir(folder) as above:
             name = None
@@ -223,6 +236,7 @@ class Lock:
 
     def commit(self, data: bytes, mtime: int = 0) -> None:
         side = self._side
+        side.need_room(len(data))
         write_all(self._fd, data)
         if side.owner:
             os.fchown(self._fd, *side.owner)

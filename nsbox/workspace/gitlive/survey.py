@@ -6,7 +6,6 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from nsbox.errors import PolicyError
 from nsbox.plan.covered import Covered, relative_pattern
@@ -34,7 +33,7 @@ _HOOKS = """applypatch-msg commit-msg fsmonitor-watchman post-applypatch post-ch
 
 def obeyed(workspace: str, trees: list[str], bare: list[str]) -> Iterator[str]:
     """The hooks and configs of these, of any repository around them, and of the user."""
-    around = map(str, Path(workspace).parents)
+    around = _above(workspace)
     paths = [path for top in (*trees, *around) for path in gitpaths.run_by_git(top)]
     paths += [path for git in bare for path in gitpaths.run_by_repository(git, git)]
     for path in dict.fromkeys([*paths, *gitpaths.user_configs()]):
@@ -69,8 +68,8 @@ class Survey:
         return path[len(self._top) + 1 :] if path.startswith(f"{self._top}/") else None
 
     def take(self, found: list[str]) -> None:
-        is_within = any(map(_is_git_folder, Path(self._top).parents))
-        if _is_git_folder(Path(self._top)) or (is_within and not self._side.stat(".git")):
+        is_within = any(map(_is_git_folder, _above(self._top)))
+        if _is_git_folder(self._top) or (is_within and not self._side.stat(".git")):
             raise PolicyError(
                 f"{self._top} is part of a git folder, which a live workspace cannot protect; "
                 "use the folder above the repository, or --workspace-mode rw"
@@ -83,7 +82,7 @@ class Survey:
             if not any(within(path, git) for git in self._folders):
                 with suppress(PermissionError):  # a folder that cannot be listed is read-only
                     self._folder(folder, path)
-        for top in [*self.trees, *map(str, Path(self._top).parents)]:
+        for top in [*self.trees, *_above(self._top)]:
             for entry in _gitlinks(top):
                 path = os.path.normpath(os.path.join(top, os.fsdecode(entry.name)))
                 if entry.is_skipped and not os.path.lexists(path):  # a folder would end that
@@ -147,8 +146,7 @@ class Survey:
         overlaps = any(within(git, path) or within(path, git) for path in self._unwritable)
         may_mirror &= not overlaps and len(self.layouts) < _MOST_MIRRORS
         if may_mirror and mounting.may_mirror(git, self._top):
-            number = len(self.layouts)
-            self.layouts.append(mounting.within_workspace(git, number, self._shares, self._policy))
+            self.layouts.append(mounting.within_workspace(git, self._shares, self._policy))
             return
         self._shares.freeze(trace(git))
         self._read_only.append(self._below(git) or git)
@@ -169,8 +167,7 @@ class Survey:
         if not (named := gitpaths.git_folder(tree)):
             return
         if len(self.layouts) < _MOST_MIRRORS:
-            number = len(self.layouts)
-            found = mounting.outside(tree, number, self._tree, self._shares, self._policy)
+            found = mounting.outside(tree, self._tree, self._shares, self._policy)
             if found and not any(within(found.git, other.git) for other in self.layouts):
                 self.layouts.append(found)
         self._target(named)
@@ -205,8 +202,12 @@ class Survey:
             self.vacant.append(path)
 
 
-def _is_git_folder(path: Path) -> bool:
-    return all(os.path.lexists(path / name) for name in ("HEAD", "objects", "refs"))
+def _above(path: str) -> list[str]:
+    return [folder or "/" for folder in ancestors(path)]
+
+
+def _is_git_folder(path: str) -> bool:
+    return all(os.path.lexists(f"{path}/{name}") for name in ("HEAD", "objects", "refs"))
 
 
 def _index(top: str) -> list[bytes]:

@@ -68,6 +68,7 @@ class Tables:
                     raise BusyError(path)
                 if not (table and _is_whole(table)):
                     return False
+                target.need_room(len(table))
                 target.put(path, table)
             lock.commit(new)
         return True
