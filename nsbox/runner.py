@@ -133,6 +133,8 @@ def plan_with_workspace(
     prepared = blueprint.prepare(live.place if live else outside.place if outside else None)
     if prepared.hold:
         stack.enter_context(prepared.hold)
+    if live:
+        live.timeline.guard(prepared.plan)
     prepared.warnings[:0] = news
     for warning in prepared.warnings:
         front.say(warning)
