@@ -7,7 +7,18 @@ import subprocess
 import sys
 
 import pytest
-from support import IS_ROOT, NSBOX, Sleeper, audit, call, cli, eventually, refusal
+from support import (
+    IS_ROOT,
+    NSBOX,
+    Sleeper,
+    audit,
+    call,
+    cli,
+    eventually,
+    need_program,
+    outside,
+    refusal,
+)
 from undo_support import everything, live, texts, undoer, write
 
 import nsbox
@@ -135,6 +146,31 @@ def test_checkpoints_while_a_server_runs(workspace, undo):
     assert texts(workspace) == {"a": "one\n"}
 
 
+def test_a_rollback_keeps_hidden_files_hidden(workspace):
+    write(workspace, {".env": "secret", "a": "old"})
+    with nsbox.Sandbox(workspace=workspace, hidden=[".env"], **LIVE) as box:
+        write(workspace, {".env": "another secret", "a": "new"})
+        assert "secret" not in box.diff(text=True)
+        with pytest.warns(RuntimeWarning, match="left .env: a running sandbox has it hidden"):
+            box.rollback()
+        assert box.run("cat .env a", text=True).stdout == "old"
+
+
+def test_repositories_survive_and_keep_their_commits(workspace, undo):
+    need_program("git")
+    git = "git -c user.name=a -c user.email=a@example.com"
+    write(workspace, {"a": "old", "nested/b": "old"})
+    outside(
+        f"git init -q && git add a && {git} commit -qm one && git init -q nested", cwd=workspace
+    )
+    live(workspace, f"echo new >a; {git} commit -qam two; git init -q new; rm -rf nested; true")
+    assert undo("--json").paths("left") == ["new"]
+    assert (workspace / "a").read_text() == (workspace / "nested/b").read_text() == "old"
+    assert outside("git log --format=%s", cwd=workspace) == "two\none"
+    assert outside("git status --short", cwd=workspace / "nested") == "?? b"
+    assert (workspace / "new/.git/HEAD").exists()
+
+
 def test_a_violation_offers_the_undo(workspace, undo, probe):
     write(workspace, {"a": "old"})
     code = f"echo new >a; /probe calls {call('init_module')}"
@@ -164,12 +200,12 @@ def test_a_run_whose_caller_was_killed(workspace, undo):
 def test_a_planted_link_is_not_followed(workspace, tmp_path, undo):
     write(tmp_path, {"outside/a": "canary", "outside/b": "canary"})
     write(workspace, {"src/a": "old", "b": "old"})
-    outside = everything(tmp_path / "outside")
+    canaries = everything(tmp_path / "outside")
     before = everything(workspace)
     target = tmp_path / "outside"
     live(workspace, f"rm -r src b; ln -s {target} src; ln -s {target}/b b; ln -s {target} more")
     assert undo().status == 0
-    assert (everything(workspace), everything(target)) == (before, outside)
+    assert (everything(workspace), everything(target)) == (before, canaries)
 
 
 def test_a_project_that_is_too_large_is_refused(workspace):
