@@ -70,7 +70,8 @@ def contents(top):
 
 
 def assert_sound(folder):
-    assert host("git fsck --no-dangling --no-progress", folder) == ""
+    quiet = "git -c advice.sparseIndexExpanded=false"
+    assert host(f"{quiet} fsck --no-dangling --no-progress", folder) == ""
     assert not list(folder.rglob("*.lock"))
 
 

@@ -23,10 +23,11 @@ from git_support import (
     sandbox,
     works,
 )
-from support import Sleeper, eventually, gone
+from support import PATIENCE, Sleeper, eventually, gone
 
 import nsbox
 from nsbox.workspace.gitlive import config, watcher
+from nsbox.workspace.gitlive.logs import Logs
 from nsbox.workspace.gitlive.packs import Pack
 from nsbox.workspace.gitlive.side import RefusedError
 
@@ -133,6 +134,22 @@ def test_nothing_is_lost_if_both_sides_move_a_branch(repo, unwatched):
     assert host("cat a b; git stash list | wc -l", repo).split() == ["2", "2", "2"]
 
 
+def test_no_reflog_entry_crosses_ahead_of_its_objects(repo, unwatched, monkeypatch):
+    """The host's `git gc` would fail on it."""
+    push = Logs.push
+
+    def commit_and_push(logs):
+        with open(f"{logs._sides.inside.path}/logs/HEAD", "a") as log:
+            log.write(f"{'1' * 40} {'2' * 40} a <a> 1 +0000\tcommit: not yet looked at\n")
+        monkeypatch.setattr(Logs, "push", push)
+        push(logs)
+
+    with sandbox(repo) as box:
+        monkeypatch.setattr(Logs, "push", commit_and_push)
+        run(box, "git commit -qm early --allow-empty")
+        assert (repo / ".git/logs/HEAD").read_text().endswith("commit: early\n")
+
+
 def test_a_lock_of_the_hosts_delays_but_loses_nothing(repo, monkeypatch):
     monkeypatch.setattr("nsbox.workspace.gitlive.mirror._PATIENCE", 0)
     (lock := repo / ".git/refs/heads/main.lock").touch()
@@ -234,6 +251,7 @@ PLANTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:nsbox. made the missing folder")
 @pytest.mark.parametrize("name", PLANTS)
 def test_an_editors_git_status_runs_nothing_planted(name, repo, canary):
     setup, plant = PLANTS[name]
@@ -407,6 +425,29 @@ nsbox.run({code!r}, workspace='.', workspace_mode='live', env={ENV!r}, protected
     assert_sound(repo)
 
 
+@pytest.mark.parametrize("name", ["main", "HEAD", "index"])
+def test_a_kill_just_after_a_write_to_the_host_is_no_conflict(name, repo):
+    """The sandbox has gone on by then, so that both sides seem to have changed."""
+    code = """echo 2 > a; git commit -qam two; git checkout -qb x; touch .ready
+        until [ -e .go ]; do sleep 0.02; done; git checkout -q main; echo 3 > a
+        git commit -qam three; touch .done; sleep 200"""
+    script = f"""if True:
+        import os, time, nsbox
+        from nsbox.workspace.gitlive import mirror, side
+        def until(path):
+            while not os.path.exists(path): time.sleep(0.02)
+        poll, commit = mirror.Mirror.poll, side.Lock.commit
+        def commit_and_die(lock, *arguments):
+            commit(lock, *arguments)
+            if os.path.basename(lock._path) == {name!r} and lock._side.path.endswith(".git"):
+                open(".go", "w"); until(".done"); os.kill(os.getpid(), 9)
+        mirror.Mirror.poll, side.Lock.commit = lambda m: until(".ready") or poll(m), commit_and_die
+        nsbox.run({code!r}, workspace=".", workspace_mode="live", env={ENV!r})"""
+    subprocess.run([sys.executable, "-c", script], cwd=repo, timeout=PATIENCE)
+    works("rm .ready .go .done", repo)
+    assert host("git status -sb; git log -1 --format=%s", repo) == "## main\nthree"
+
+
 # Guarded paths
 
 
@@ -510,7 +551,6 @@ def test_other_kinds_of_index(setup, repo):
     host(setup, repo)
     works("echo 2 > a; git commit -qam two; touch n; git add -N n", repo)
     assert host("git status -s; git log -1 --format=%s", repo) == "A n\ntwo"
-    print(host("git fsck --no-dangling --no-progress", repo))
     assert_sound(repo)
 
 

@@ -14,12 +14,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from nsbox import state
 from nsbox.workspace import gitobjects, gitrefs
 from nsbox.workspace.folder import join
 from nsbox.workspace.gitlive.layout import Layout
 from nsbox.workspace.gitlive.runs import Run
 from nsbox.workspace.gitlive.side import Side
 
+_BASE, _INTENTS = "base.json", "intents.json"
 _CREDENTIALS = re.compile(rb"(?i)\b(?:(https?|ftps?)://[^/\s]*@|([a-z+]+)://[^/\s:@]*:[^/\s]*@)")
 
 
@@ -53,11 +55,33 @@ class Sides:
     inside: Side
     memory: Side  # for a base that is too large for `base`
     run: Run
-    base: dict[str, Any]
+    base: dict[str, Any] = field(default_factory=dict)
+    intended: dict[str, Any] = field(default_factory=dict)  # by a caller that was killed
+    _intents: dict[str, Any] = field(default_factory=dict)
     # Whether the host's git may descend into a folder, given by its host path.
     is_guarded: Callable[[str], bool] = lambda path: False
     watched: set[str] = field(default_factory=set)  # a change shows in the times of one of these
     is_dirty: bool = False  # `base` is not saved
+
+    def intend(self, key: str, value: Any) -> None:
+        """Before writing to the host: after a kill, that must not pass for the host's change."""
+        self._intents[key] = value
+        state.save(os.path.join(self.memory.path, _INTENTS), self._intents)
+
+    def save(self) -> None:
+        if self.is_dirty:
+            state.save(os.path.join(self.memory.path, _BASE), self.base)
+            self.is_dirty = False
+        if self._intents:
+            self.memory.unlink(_INTENTS)
+            self._intents = {}
+
+    def load(self) -> None:
+        """What a killed caller had saved."""
+        for name, record in (_BASE, self.base), (_INTENTS, self.intended):
+            if self.memory.stat(name):
+                record.update(state.load(os.path.join(self.memory.path, name)))
+        self._intents = dict(self.intended)
 
     def remember(self, key: str, value: Any) -> None:
         if self.base.get(key) != value:
@@ -101,7 +125,11 @@ class Checkout:
         """A test for the host. One that borrows objects may have any."""
         borrows = self.sides.host.get(join(self.repository, "objects/info/alternates"))
         store = self.store()
-        return lambda id: self.is_id(id) and (bool(borrows) or bytes.fromhex(id) in store)
+
+        def has(id: bytes) -> bool:
+            return id in store or id in self.store()  # `git gc` may have packed it meanwhile
+
+        return lambda id: self.is_id(id) and (bool(borrows) or has(bytes.fromhex(id)))
 
     def without_credentials(self, data: bytes) -> bytes:
         """A repository outside the workspace may have some in a URL."""

@@ -99,6 +99,9 @@ class Files:
     def look(self) -> Changes:
         sides = self._sides.host, self._sides.inside
         self._now = [self._digests(*pair) for pair in zip(sides, self._stamps, strict=True)]
+        for name, value in self._sides.intended.pop(self._key, {}).items():
+            if self._now[0].get(name) == value:
+                self._agree(name, value, value)
         return Changes(self._changed(0), set(filter(self._crosses, self._changed(1))))
 
     def _changed(self, side: int) -> set[str]:
@@ -120,8 +123,11 @@ class Files:
 
     def push(self) -> None:
         theirs, ours = self._now
+        if not (names := sorted(filter(self._crosses, self._changed(1)))):
+            return
         clashing = self._changed(0)
-        for name in sorted(filter(self._crosses, self._changed(1))):
+        self._sides.intend(self._key, {name: ours.get(name) for name in names})
+        for name in names:
             data = self._sides.inside.get(self._checkout.at(name))
             if digest(data) != ours.get(name) and name in ours:
                 continue  # it is a link, or has changed again

@@ -146,6 +146,8 @@ class Index:
             return Changes(set(), set())
         theirs, ours = self._read(sides.host, self._path), self._read(sides.inside, self._path)
         base = self._read(sides.memory, self._name)
+        if self._path in sides.intended and sides.intended.pop(self._path) == digest(theirs.data):
+            self._agree(base := theirs, Content(None, ""))
         self._read_sides = theirs, ours, base
         self._theirs_changed = not theirs.means(base)
         is_known = ours.data and digest(ours.data) == sides.base.get(self._path)
@@ -213,6 +215,8 @@ class Index:
                 merged = theirs.with_entries(differing(new, base) - differing(theirs, base), new)
         if held and merged.means(theirs):
             merged = theirs
+        if merged is new:
+            sides.intend(self._path, digest(new.data))
         sides.host.swap(self._path, theirs.data, merged.data, merged.mtime)
         self._agree(new, ours)
         self._read_sides = merged, ours, new

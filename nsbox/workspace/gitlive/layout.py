@@ -46,9 +46,9 @@ class Layout(NamedTuple):
     def lender(self, objects: str) -> str | None:
         """The host's repository whose objects the sandbox has at that path."""
         above, name = os.path.split(os.path.normpath(objects))
-        for repository, lent in (
-            self.lent.items() if name == "objects" and above.isprintable() else ()
-        ):
+        if name != "objects" or not above.isprintable():
+            return None
+        for repository, lent in self.lent.items():
             top = os.path.normpath(os.path.join(self.git, repository))
             for shown in lent, os.path.normpath(os.path.join(self.git_dest, repository)), top:
                 if above == shown or (within(above, shown) and not self.is_outside):

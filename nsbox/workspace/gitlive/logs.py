@@ -20,6 +20,7 @@ class Logs:
         self._checkout, self._sides, self._refs = checkout, checkout.sides, refs
         self._stamps: dict[str, object] = {}
         self._due: dict[str, object] = {}
+        self._grown: dict[str, tuple[int, str | None]] = {}  # inside, with the size and digest
 
     def _path(self, name: str) -> str:
         return self._checkout.at(f"logs/{name}")
@@ -33,21 +34,33 @@ class Logs:
         names -= set() if self._checkout.is_own else {"HEAD"}
         self._due = {n: s for n in names if (s := self._stamp(n)) != self._stamps.get(n)}
         sides.watched.update(map(self._path, ("HEAD", STASH)))
-        base = sides.base.get(path := self._path(STASH), [None, None])
-        now = digest(sides.host.get(path)), digest(sides.inside.get(path))
-        return Changes.of(STASH, now[0] != base[0], now[1] != base[1])
+        self._grown = {}
+        for name in self._due:
+            ours = sides.inside.get(self._path(name))
+            if ours is not None and (now := digest(ours)) != self._base(name)[1]:
+                self._grown[name] = len(ours), now
+        theirs = sides.host.get(self._path(STASH))
+        is_stashed = theirs is not None and digest(theirs) != self._base(STASH)[0]
+        ours_changed = {name if name == STASH else f"logs/{name}" for name in self._grown}
+        return Changes({STASH} if is_stashed else set(), ours_changed)
+
+    def _base(self, name: str) -> list[str | None]:
+        base: list[str | None] = self._sides.base.get(self._path(name), [None, None])
+        return base
 
     def _has_ref(self, name: str) -> bool:
         return name == "HEAD" or (name in self._refs.on_host and gitrefs.is_valid(name))
 
     def push(self) -> None:
         sides = self._sides
-        for name in filter(self._has_ref, self._due):
-            base = sides.base.get(path := self._path(name), [None, None])
-            if digest(ours := sides.inside.get(path)) == base[1] or ours is None:
-                continue
+        for name in filter(self._has_ref, self._grown):
+            # No later line: its objects have not been copied, and `git gc` would fail on that.
+            size, seen = self._grown[name]
+            ours = (sides.inside.get(path := self._path(name)) or b"")[:size]
+            if digest(ours) != seen:
+                raise BusyError(path)
             theirs = sides.host.get(path)
-            if name == STASH and digest(theirs) == base[0]:
+            if name == STASH and digest(theirs) == self._base(name)[0]:
                 self._replace(name, theirs, b"".join(_LINE.findall(ours)))
             elif added := self._new_lines(ours, theirs or b""):
                 sides.host.append(path, added)
@@ -87,9 +100,8 @@ class Logs:
         due = {name: self._stamp(name) for name in more} | self._due
         refs.pulled.clear()
         for name in filter(self._has_ref, due):
-            base = sides.base.get(path := self._path(name), [None, None])
-            theirs, ours = sides.host.get(path), sides.inside.get(path)
-            if ours is not None and digest(ours) != base[1]:
+            theirs, ours = sides.host.get(path := self._path(name)), sides.inside.get(path)
+            if ours is not None and digest(ours) != self._base(name)[1]:
                 raise BusyError(path)
             if theirs is not None:
                 if (new := self._checkout.without_credentials(theirs)) != ours:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from nsbox import state
 from nsbox.plan.paths import within
 from nsbox.workspace import gitdirs
 from nsbox.workspace.folder import is_dir, join
@@ -60,7 +59,6 @@ class Mirror:
     def __init__(self, run: Run, number: int, layouts: list[Layout], user: Owner) -> None:
         """`user` is the sandbox user on the host, if that is not the caller."""
         self.layout, self._layouts, self._run = layouts[number], layouts, run
-        self._record = os.path.join(run.subfolder(f"{number}"), "base.json")
         self.private = os.path.realpath(run.subfolder(f"{number}/git"))
         os.chmod(self.private, 0o755)
         if user:
@@ -69,8 +67,8 @@ class Mirror:
             host = stack.enter_context(Side(self.layout.git, owner_of(self.layout.git)))
             inside = stack.enter_context(Side(self.private, user))
             memory = stack.enter_context(Side(os.path.realpath(run.subfolder(f"{number}/base"))))
-            base = state.load(self._record)["base"] if os.path.exists(self._record) else {}
-            self.sides = Sides(self.layout, host, inside, memory, run, base)
+            self.sides = Sides(self.layout, host, inside, memory, run)
+            self.sides.load()
             self._stack = stack.pop_all()
         self._forget()
 
@@ -98,7 +96,7 @@ class Mirror:
             self._insist(self.look, self._pull)
         finally:
             sides.inside.is_unseen = False
-        self._save()
+        self.sides.save()
 
     def empty(self) -> None:
         inside, mount_point = self.sides.inside, self.layout.mount_point or ""
@@ -107,11 +105,6 @@ class Mirror:
             trees.unlock(inside, name)
             inside.remove(name)
         inside.make_folder(mount_point)
-
-    def _save(self) -> None:
-        if self.sides.is_dirty:
-            state.save(self._record, {"base": self.sides.base})
-            self.sides.is_dirty = False
 
     # Crossing
 
@@ -133,7 +126,7 @@ class Mirror:
                 self._push(with_objects=any(each.inside for each in changes))
                 self._pull()
             finally:
-                self._save()
+                self.sides.save()
             self._times = times
         return False
 
@@ -143,7 +136,7 @@ class Mirror:
             try:
                 self._pull()
             finally:
-                self._save()
+                self.sides.save()
 
     def catch_up(self, pull: bool = True) -> None:
         """Raises BusyError if the host does not have everything."""
@@ -158,7 +151,7 @@ class Mirror:
                 if pull:
                     self._pull()
         finally:
-            self._save()
+            self.sides.save()
 
     def _insist(self, look: Callable[[], object], act: Callable[[], None]) -> None:
         deadline = time.monotonic() + _PATIENCE
@@ -166,7 +159,7 @@ class Mirror:
             try:
                 look()
                 return act()
-            except BusyError:
+            except (BusyError, FileNotFoundError):  # the latter if git has just removed it
                 if time.monotonic() > deadline:
                     raise
             time.sleep(0.01)
@@ -301,7 +294,7 @@ class Mirror:
         else:
             host.put(checkout.at("commondir"), b"../..\n")
         self.sides.remember(f"checkout:{checkout.path}", _NEW)
-        self._save()
+        self.sides.save()
 
     def _drop(self, path: str) -> None:
         """Forget a linked checkout, as another may get its name."""

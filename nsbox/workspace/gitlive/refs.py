@@ -169,6 +169,9 @@ class Refs:
             for refs in self.on_host, self.inside:
                 for name in [name for name in refs if name.startswith(_OF_A_CHECKOUT)]:
                     del refs[name]
+        for name, value in self._sides.intended.pop(self._key, {}).items():
+            if self.on_host.get(name) == value:
+                self._agree(name, value)
         self._sides.watched.update(self._host.paths(), self._inside.paths())
         ours = _differing(self.inside, self.base)
         return Changes(_differing(self.on_host, self.base), ours, not ours <= self.inside.keys())
@@ -191,6 +194,7 @@ class Refs:
     def _push_moves(self, names: list[str]) -> None:
         checkout, folders = self._checkout, _with_folders(self.on_host)
         has_object = checkout.has_object()
+        self._sides.intend(self._key, {name: self.inside[name] for name in names})
         for name in names:
             new, theirs = self.inside[name], self.on_host.get(name)
             if checkout.is_id(new):
