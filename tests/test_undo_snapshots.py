@@ -243,6 +243,15 @@ def test_a_hard_link_is_made_again(workspace, undo):
     assert (workspace / "two").samefile(workspace / "a/one")
 
 
+def test_the_workspace_itself_is_closed(workspace, undo):
+    write(workspace, {"a": "old"})
+    before = everything(workspace)
+    with running(workspace):
+        write(workspace, {"a": "new"})
+        workspace.chmod(0)
+    assert (undo().status, everything(workspace)) == (0, before)
+
+
 def test_a_socket_does_not_keep_a_folder(workspace, undo, monkeypatch):
     with running(workspace), socket.socket(socket.AF_UNIX) as server:
         (workspace / "run").mkdir()

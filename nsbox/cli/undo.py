@@ -6,7 +6,7 @@ import os
 import shlex
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,14 +60,20 @@ def command(
             return 0
         if place is None:
             raise PolicyError(_nothing_here(folders[0], run_id))
-        stack.enter_context((store := place.store).locked())
-        stack.callback(pruning.prune, store, store.limit)
         if listing:
             _list(place, as_json)
             return 0
-        if place.replaced and not (force and run_id):
-            raise PolicyError(_replaced(store))
-        return _undo(store, Present(store, place.top), run_id, force, as_json)
+        return _undo(place, run_id, force, as_json)
+
+
+@contextmanager
+def _working_on(store: Store) -> Iterator[None]:
+    """Print only afterwards: a pager that is not reading would hold up every run."""
+    with store.locked():
+        try:
+            yield
+        finally:
+            pruning.prune(store, store.limit)
 
 
 def _candidates(workspace: str | None) -> list[str]:
@@ -114,8 +120,7 @@ def _replaced(store: Store) -> str:
     )
 
 
-def _undo(store: Store, present: Present, run_id: str | None, force: bool, as_json: bool) -> int:
-    runs = present.runs()
+def _choose(store: Store, runs: list[Run], run_id: str | None, force: bool) -> Run:
     if run_id is not None:
         run = undoing.named(runs, run_id)
     else:
@@ -124,10 +129,19 @@ def _undo(store: Store, present: Present, run_id: str | None, force: bool, as_js
         raise PolicyError(_nothing_here(store.workspace, run_id))
     if run is None:
         raise PolicyError(f"no run in {store.workspace} is left to undo; see `nsbox undo --list`")
-    restored = present.undo(run, force)
-    incomplete = bool(restored.conflicts or restored.failed)
-    skipped = undoing.Skipped(store).before(run)
-    following = None if incomplete else undoing.last(present.runs())
+    return run
+
+
+def _undo(place: _Place, run_id: str | None, force: bool, as_json: bool) -> int:
+    with _working_on(store := place.store):
+        if place.replaced and not (force and run_id):
+            raise PolicyError(_replaced(store))
+        present = Present(store, place.top)
+        run = _choose(store, runs := present.runs(), run_id, force)
+        restored = present.undo(run, force)
+        incomplete = bool(restored.conflicts or restored.failed)
+        skipped = undoing.Skipped(store).before(run)
+        following = None if incomplete else undoing.last(present.runs())
     if as_json:
         show_json(_report(store, run, restored, skipped, following))
     else:
@@ -194,12 +208,14 @@ def _reasons(reasons: Mapping[bytes, str]) -> list[dict[str, str]]:
 
 
 def _list(place: _Place, as_json: bool) -> None:
-    store = place.store
-    runs = [run for run in reversed(Runs(store).all()) if run.id]
-    if place.replaced:
-        say(_replaced(store))
-    elif not all(run.after for run in runs):
-        runs = Present(store, place.top, limit=store.limit).runs()
+    with _working_on(store := place.store):
+        runs = [run for run in reversed(Runs(store).all()) if run.id]
+        if place.replaced:
+            say(_replaced(store))
+        elif not all(run.after for run in runs):
+            runs = Present(store, place.top, limit=store.limit).runs()
+        finder = undoing.Skipped(store)
+        skipped = {run.id: finder.before(run) for run in runs}
     undone, following = undoing.undone(runs), None if place.replaced else undoing.last(runs)
 
     def state(run: Run) -> str:
@@ -207,7 +223,6 @@ def _list(place: _Place, as_json: bool) -> None:
             return "running"
         return "undone" if run.id in undone else "interrupted" if run.killed else "ended"
 
-    skipped = undoing.Skipped(store)
     if as_json:
         show_json(
             [
@@ -218,7 +233,7 @@ def _list(place: _Place, as_json: bool) -> None:
                     "state": state(run),
                     "changes": run.changes,
                     "next": run is following,
-                    "skipped": _reasons(skipped.before(run)),
+                    "skipped": _reasons(skipped[run.id]),
                 }
                 for run in runs
             ]
@@ -231,7 +246,7 @@ def _list(place: _Place, as_json: bool) -> None:
     for run in runs:
         if run.changes or not run.after or run.before not in starts:
             starts.add(run.before)
-            lacking |= skipped.before(run)
+            lacking |= skipped[run.id]
             rows.append((run.id, _clock(run.started), state(run), run.changes, _short(run.command)))
     show_table([("ID", "STARTED", "STATE", "CHANGES", "COMMAND"), *rows])
     for line in wording.skipped(lacking):

@@ -56,7 +56,7 @@ class _Taking:
             self._store.say(f"taking a snapshot of {self._store.workspace} for undo{later}")
 
     def _trusted_index(self) -> Index:
-        """Objects are not synced. A power cut leaves the latest of them empty, as no other is."""
+        """Objects are not synced, so a power cut can leave the latest empty. No sound one is."""
         index, fd = self._store.index(), self._store.objects.fd
         if index.boot == boot() and not os.access(UNCOUNTED, os.F_OK, dir_fd=fd):
             return index
