@@ -161,6 +161,7 @@ def test_a_lock_of_the_hosts_delays_but_loses_nothing(repo, monkeypatch):
 def test_many_refs_packed_and_loose(repo):
     make = "seq {} | sed 's|.*|create refs/tags/t& HEAD|' | git update-ref --stdin"
     host(f"{make.format('100')}; git pack-refs --all; {make.format('101 200')}", repo)
+    (repo / ".git/refs/.DS_Store").write_text("junk")
     seen = works(
         "git tag -d t1 t200 > /dev/null; git tag t1/x; git branch -m side s; git show-ref", repo
     )
@@ -222,6 +223,10 @@ PLANTS = {
         "{hook:.husky/_/post-index-change}",
     ),
     "include": ("git config include.path ../inc; touch inc", "git config -f inc {arm}"),
+    "filter's script": (
+        "git config filter.f.clean 'sh docs/c'; echo 'a filter=f' > .gitattributes",
+        "{hook:docs/c}",
+    ),
     "linked hook": (
         "mkdir .git/hooks; ln -s ../../docs/c .git/hooks/post-index-change",
         "mv docs old || :; {hook:docs/c}",

@@ -166,6 +166,17 @@ def test_the_state_is_applied_whole_or_withheld_whole(meanwhile, is_withheld, ma
     assert (fetch(error, tree) if error else host(LAST, tree)) == "inside"
 
 
+def test_a_named_sandbox(tree):
+    identity = [word for pair in ENV.items() for word in ("-e", "=".join(pair))]
+    assert cli("start", "git", "-w", tree, *identity).returncode == 0
+    try:
+        assert cli("exec", "--in", "git", "--", "sh", "-ec", COMMIT).returncode == 0
+        assert host(LAST, tree) == "one"
+    finally:
+        cli("stop", "git")
+    assert host(LAST, tree) == "inside"
+
+
 def test_nothing_crosses_after_a_violation(main, tree, probe):
     before = contents(main)
     more = {"read_only": [(probe, "/probe")], "max_violations": 1}

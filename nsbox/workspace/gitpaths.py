@@ -10,6 +10,7 @@ from nsbox.workspace import gitconfig
 
 _LARGEST = 1 << 20
 _MOST_CONFIGS = 32
+_COMMANDS = "fsmonitor", "clean", "smudge", "process", "textconv", "command", "external", "driver"
 
 
 def read(path: str) -> bytes:
@@ -49,6 +50,17 @@ def user_configs() -> list[str]:
     return ["/etc/gitconfig", *([os.path.abspath(named)] if named else own)]
 
 
+def scripts(top: str) -> Iterator[str]:
+    """The files that its settings name in a command which `git status` or `git diff` runs."""
+    git = git_folder(top)
+    configs = [f"{common_folder(git)}/config", f"{git}/config.worktree"] if git else []
+    for entry in (entry for config in configs for entry in gitconfig.parse(read(config))):
+        if entry.section in ("filter", "diff", "merge") or entry.name == "core.fsmonitor":
+            words = entry.path.replace('"', " ").replace("'", " ").split()
+            paths = (os.path.join(top, word) for word in words if entry.key in _COMMANDS)
+            yield from (path for path in paths if os.path.isfile(path) and not os.path.islink(path))
+
+
 def run_by_git(top: str) -> Iterator[str]:
     """For the working tree at `top`, if it is one: its hooks folders, linked hooks and includes."""
     if git := git_folder(top):
@@ -65,8 +77,6 @@ def run_by_repository(git: str, top: str) -> Iterator[str]:
             value = os.path.expanduser(entry.path.partition("\0")[0])
             if entry.name == "core.hookspath":
                 hooks.append(os.path.normpath(os.path.join(top, value)))
-            elif entry.name == "core.fsmonitor" and "/" in value:
-                yield os.path.join(top, value)
             elif entry.key == "path" and entry.section in ("include", "includeif"):
                 yield (included := os.path.join(os.path.dirname(config), value))
                 configs += [included] if len(configs) < _MOST_CONFIGS else []

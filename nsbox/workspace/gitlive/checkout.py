@@ -11,7 +11,6 @@ import math
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from nsbox import state
@@ -48,20 +47,21 @@ class Part(Protocol):
         """Then the other way."""
 
 
-@dataclass
 class Sides:
-    layout: Layout
-    host: Side
-    inside: Side
-    memory: Side  # for a base that is too large for `base`
-    run: Run
-    base: dict[str, Any] = field(default_factory=dict)
-    intended: dict[str, Any] = field(default_factory=dict)  # by a caller that was killed
-    _intents: dict[str, Any] = field(default_factory=dict)
-    # Whether the host's git may descend into a folder, given by its host path.
-    is_guarded: Callable[[str], bool] = lambda path: False
-    watched: set[str] = field(default_factory=set)  # a change shows in the times of one of these
-    is_dirty: bool = False  # `base` is not saved
+    def __init__(self, layout: Layout, host: Side, inside: Side, memory: Side, run: Run) -> None:
+        """`memory` is where the base is saved, with what is too large for `base`."""
+        self.layout, self.host, self.inside = layout, host, inside
+        self.memory, self.run = memory, run
+        self.base = self._load(_BASE)
+        self.is_dirty = False  # `base` is not saved
+        self.intended = self._load(_INTENTS)  # by a caller that was killed
+        self._intents = dict(self.intended)
+        self.watched: set[str] = set()  # any change shows in the times of one of these
+        # Whether the host's git may descend into a folder, given by its host path.
+        self.is_guarded: Callable[[str], bool] = lambda path: False
+
+    def _load(self, name: str) -> dict[str, Any]:
+        return state.load(os.path.join(self.memory.path, name)) if self.memory.stat(name) else {}
 
     def intend(self, key: str, value: Any) -> None:
         """Before writing to the host: after a kill, that must not pass for the host's change."""
@@ -76,13 +76,6 @@ class Sides:
             self.memory.unlink(_INTENTS)
             self._intents = {}
 
-    def load(self) -> None:
-        """What a killed caller had saved."""
-        for name, record in (_BASE, self.base), (_INTENTS, self.intended):
-            if self.memory.stat(name):
-                record.update(state.load(os.path.join(self.memory.path, name)))
-        self._intents = dict(self.intended)
-
     def remember(self, key: str, value: Any) -> None:
         if self.base.get(key) != value:
             self.is_dirty = True
@@ -92,15 +85,12 @@ class Sides:
                 self.base[key] = value
 
 
-@dataclass
 class Checkout:
-    sides: Sides
-    path: str
-    repository: str
-    algorithm: str
-    tree: str | None  # the host path of its working tree, if that is in the workspace
-    is_own: bool  # if not, it belongs to a working tree that the sandbox does not have
-    is_new: bool  # the sandbox made it
+    def __init__(self, sides: Sides, path: str, repository: str, algorithm: str) -> None:
+        self.sides, self.path, self.repository, self.algorithm = sides, path, repository, algorithm
+        self.tree: str | None = None  # the host path of its working tree, if in the workspace
+        self.is_own = True  # if not, it belongs to a working tree that the sandbox does not have
+        self.is_new = False  # the sandbox made it
 
     def at(self, name: str) -> str:
         return join(self.path, name)

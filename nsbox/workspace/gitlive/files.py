@@ -117,9 +117,13 @@ class Files:
     def left_inside(self) -> list[str]:
         """What the sandbox has written that is not for the host."""
         changed = self._changed(1) & self._now[1].keys()
-        ours = (name for name in changed if not self._crosses(name))
+        ours = (name for name in changed if not (self._crosses(name) or self._host_has(name)))
         is_linked = self._checkout.path != self._checkout.repository
         return sorted(n for n in ours if not (is_linked and n in _OF_A_FOREIGN_CHECKOUT))
+
+    def _host_has(self, name: str) -> bool:
+        """git-lfs installs its hooks wherever it misses them."""
+        return self._digest(self._sides.host, name) == self._now[1][name] != _FOLDER
 
     def push(self) -> None:
         theirs, ours = self._now

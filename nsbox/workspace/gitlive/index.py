@@ -47,6 +47,11 @@ class Content:
             return self.data is other.data
         return self.data == other.data or (self.rows is not None and self.rows == other.rows)
 
+    def fingerprint(self) -> str | None:
+        """Its own checksum, if it has one. A forged one only keeps it from crossing."""
+        checksum = (self.data or b"")[-self._id_size :]
+        return checksum.hex() if any(checksum) else digest(self.data)
+
     def gitlinks(self) -> list[gitindex.Entry]:
         found = self._parsed if GITLINK in (self.data or b"") else None  # most have none
         return [gitindex.Entry(*row) for row in found[0] if row[1] == GITLINK] if found else []
@@ -146,11 +151,11 @@ class Index:
             return Changes(set(), set())
         theirs, ours = self._read(sides.host, self._path), self._read(sides.inside, self._path)
         base = self._read(sides.memory, self._name)
-        if self._path in sides.intended and sides.intended.pop(self._path) == digest(theirs.data):
+        if self._path in sides.intended and sides.intended.pop(self._path) == theirs.fingerprint():
             self._agree(base := theirs, Content(None, ""))
         self._read_sides = theirs, ours, base
         self._theirs_changed = not theirs.means(base)
-        is_known = ours.data and digest(ours.data) == sides.base.get(self._path)
+        is_known = ours.data and ours.fingerprint() == sides.base.get(self._path)
         self._ours_changed = not (is_known or ours.means(base)) and ours.data is not None
         return Changes.of("index", self._theirs_changed, self._ours_changed)
 
@@ -175,7 +180,7 @@ class Index:
             sides.memory.put(f"{self._name}.new", base.data)
             with sides.memory.dir("") as fd:
                 os.rename(f"{self._name}.new", self._name, src_dir_fd=fd, dst_dir_fd=fd)
-        sides.remember(self._path, None if self._held else digest(ours.data))
+        sides.remember(self._path, None if self._held else ours.fingerprint())
 
     def push(self) -> None:
         if not self._read_sides:
@@ -216,7 +221,7 @@ class Index:
         if held and merged.means(theirs):
             merged = theirs
         if merged is new:
-            sides.intend(self._path, digest(new.data))
+            sides.intend(self._path, new.fingerprint())
         sides.host.swap(self._path, theirs.data, merged.data, merged.mtime)
         self._agree(new, ours)
         self._read_sides = merged, ours, new

@@ -68,7 +68,6 @@ class Mirror:
             inside = stack.enter_context(Side(self.private, user))
             memory = stack.enter_context(Side(os.path.realpath(run.subfolder(f"{number}/base"))))
             self.sides = Sides(self.layout, host, inside, memory, run)
-            self.sides.load()
             self._stack = stack.pop_all()
         self._forget()
 
@@ -354,10 +353,11 @@ class Mirror:
             sides.remember(f"checkout:{path}", _PARTED)
             return None
         is_new = kind == _NEW or (kind is None and not is_on_host)
-        tree = self._main_tree(path)
-        is_own = bool(path or tree) or not self.layout.is_outside
         algorithm = objects.algorithm_of(sides.inside if is_new else sides.host, path)
-        return Checkout(sides, path, path, algorithm, tree, is_own, is_new)
+        checkout = Checkout(sides, path, path, algorithm)
+        checkout.tree, checkout.is_new = self._main_tree(path), is_new
+        checkout.is_own = bool(path or checkout.tree) or not self.layout.is_outside
+        return checkout
 
     def _may_adopt(self, path: str) -> bool:
         """Not over any folder of the host's, and not while it is being cloned."""
@@ -390,7 +390,8 @@ class Mirror:
         for path in sorted(paths)[:_MOST_CHECKOUTS]:
             kind, on_host = self._kind(path), bool(sides.host.stat(path))
             sides.watched.add(path)
-            checkout = Checkout(sides, path, main.path, main.algorithm, None, True, kind == _NEW)
+            checkout = Checkout(sides, path, main.path, main.algorithm)
+            checkout.is_new = kind == _NEW
             if on_host:
                 back = gitdirs.line(sides.host.get(join(path, "gitdir")))
                 folder = os.path.join(self.layout.git, path, os.path.dirname(back))

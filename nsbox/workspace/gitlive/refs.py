@@ -60,7 +60,7 @@ class RefFiles:
             for name, is_folder in names.items():
                 if is_folder:
                     below.append(f"{folder}/{name}")
-                elif not name.endswith(".lock") and (value := _value(fd, name)) is not None:
+                elif _may_be_ref(name) and (value := _value(fd, name)) is not None:
                     values[f"{folder}/{name}"] = value
         return values, below
 
@@ -71,7 +71,7 @@ class RefFiles:
 
     def fill(self, refs: dict[str, str], loose: dict[str, str]) -> None:
         few = len(loose) <= _MOST_LOOSE
-        files = {n: v for n, v in loose.items() if n in refs and (few or v.startswith("ref: "))}
+        files = {n: v for n, v in loose.items() if n in refs and (few or not _is_id(v))}
         if packed := sorted(refs.keys() - files.keys()):
             text = os.fsencode("".join([f"{refs[name]} {name}\n" for name in packed]))
             self._side.put(self._at("packed-refs"), text)
@@ -115,6 +115,14 @@ class RefFiles:
             for top in "", "logs":
                 above = join(top, name).rpartition("/")[0]
                 side.prune(self._at(above), self._at(join(top, kind)))
+
+
+def _may_be_ref(name: str) -> bool:
+    return not (name.startswith(".") or name.endswith(".lock")) and name.isprintable()
+
+
+def _is_id(value: str) -> bool:
+    return len(value) in (40, 64) and not value.strip("0123456789abcdef")
 
 
 def _value(folder: int, name: str) -> str | None:

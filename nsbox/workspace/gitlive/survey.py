@@ -35,6 +35,7 @@ def obeyed(workspace: str, trees: list[str], bare: list[str]) -> Iterator[str]:
     """The hooks and configs of these, of any repository around them, and of the user."""
     around = _above(workspace)
     paths = [path for top in (*trees, *around) for path in gitpaths.run_by_git(top)]
+    paths += [path for top in trees for path in gitpaths.scripts(top)]
     paths += [path for git in bare for path in gitpaths.run_by_repository(git, git)]
     for path in dict.fromkeys([*paths, *gitpaths.user_configs()]):
         if os.path.realpath(path) in trees:  # core.hooksPath is "."
