@@ -501,6 +501,7 @@ def test_what_the_user_guards_in_a_git_folder_stays_guarded(repo, tmp_path):
     host("git config x.secret hidden", repo)
     result = inside("grep -rs hidden .git /.nsbox-git || git tag x", repo, hidden=[".git/config"])
     assert (result.stdout, result.exit_code) == ("", 128)
+    assert "a repository is read-only if" in said(result)
     result = inside("echo >> /also/workspace/.git/config", repo, read_write=[(tmp_path, "/also")])
     assert "Read-only" in result.stderr
     with pytest.raises(nsbox.PolicyError, match="git folder"):

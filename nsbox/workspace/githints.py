@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from nsbox.plan import Prepared, gitidentity
 from nsbox.workspace import gitpaths
 
 _NO_REPOSITORY = b"not a git repository", b"does not point to a valid repository"
+_READ_ONLY = rb"\.git/.*Read-only file system"
 _NO_IDENTITY = b"Please tell me who you are"
 
 
@@ -21,6 +23,12 @@ def of_failure(prepared: Prepared, complaint: bytes) -> Iterator[str]:
             yield "your own git config has no name or e-mail address to pass; set them on the host"
         else:
             yield "git has no name or e-mail address inside; --git-identity passes yours"
+    if prepared.enforced["workspace"] == "live" and re.search(_READ_ONLY, complaint):
+        yield (
+            "in a live workspace a repository is read-only if part of its git folder is hidden, "
+            "protected, a link or another owner's, or if there are very many; -w with its own "
+            "folder, or --workspace-mode rw, may help"
+        )
     if says(complaint.lower(), _NO_REPOSITORY) and prepared.workspace:
         yield from _repository(prepared.workspace)
 

@@ -19,7 +19,6 @@ from nsbox.workspace.gitlive import mounting
 from nsbox.workspace.gitlive.disarm import identity
 from nsbox.workspace.gitlive.index import Content
 from nsbox.workspace.gitlive.layout import Layout
-from nsbox.workspace.gitlive.runs import listed
 from nsbox.workspace.gitlive.sentry import Sentry
 from nsbox.workspace.gitlive.side import Side
 
@@ -58,7 +57,6 @@ class Survey:
         self.bare: list[str] = []
         self.vacant: list[str] = []  # the empty folders of submodules
         self._folders: list[str] = []  # of git's
-        self._read_only: list[str] = []
         self._unwritable = [f"{self._top}/{p}" for p in Covered(shares.files, self._top).paths()]
         self._unwritable += (
             rebase(dest, shares.workspace_dest, self._top)
@@ -92,10 +90,6 @@ class Survey:
                     self._gitlink(path)
         for path in obeyed(self._top, self.trees, self.bare):
             self._guard(path)
-        if self._read_only:
-            self._shares.hints.append(
-                f"git cannot change {listed(self._read_only)} in this sandbox"
-            )
 
     def _protect(self) -> None:
         for pattern in self._shares.files.protected:
@@ -150,7 +144,6 @@ class Survey:
             self.layouts.append(mounting.within_workspace(git, self._shares, self._policy))
             return
         self._shares.freeze(trace(git))
-        self._read_only.append(self._below(git) or git)
         # Its state may lie elsewhere, as with the tool `repo`.
         name = self._below(git) or ""
         for entry in self._side.names(name):
@@ -198,7 +191,6 @@ class Survey:
             )
         if self._side.names(name) or len(self.vacant) >= _MOST_COVERS:
             self._shares.freeze(trace(path))
-            self._read_only.append(name)
         elif path not in self.vacant:
             self.vacant.append(path)
 
