@@ -14,6 +14,8 @@ import os
 import select
 import sys
 
+from nsbox.linux.descriptors import memfd_create
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -69,7 +71,7 @@ class Channel:
         if len(payload) < _PACKET:
             self._send(_INLINE + payload, fds, wait)
             return
-        with open(os.memfd_create("nsbox"), "wb") as file:
+        with open(memfd_create("nsbox"), "wb") as file:
             file.write(payload)
             file.flush()
             self._send(_IN_MEMFD, [*fds, file.fileno()], wait)

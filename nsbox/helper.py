@@ -8,6 +8,7 @@ import sys
 
 from nsbox.channel import Channel, close_all
 from nsbox.folders import PACKAGE
+from nsbox.linux.descriptors import memfd_create
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,8 +16,9 @@ if TYPE_CHECKING:
 
 # The helper finds its channel on descriptor 3 and keeps nothing else that the caller left open.
 _BOOT = (
-    "import os, sys; os.closerange(4, 2**31 - 1); os.chdir('/'); sys.path.append(sys.argv[1]); "
+    "import os, sys; os.chdir('/'); sys.path.append(sys.argv[1]); "
     "import nsbox; sys.path.pop(); "  # that folder may be a workspace
+    "import nsbox.linux.descriptors as fds; fds.close_range(4); "
     "from nsbox.{0}.main import main; main(3)"
 )
 
@@ -29,7 +31,7 @@ class Helper:
         argv += ["-c", _BOOT.format(name), os.path.dirname(PACKAGE)]
         if "LD_LIBRARY_PATH" in os.environ:  # some interpreters cannot start without it
             env = {**env, "LD_LIBRARY_PATH": os.environ["LD_LIBRARY_PATH"]}
-        self._log = open(os.memfd_create(f"nsbox-{name}"), "rb", buffering=0)  # noqa: SIM115
+        self._log = open(memfd_create(f"nsbox-{name}"), "rb", buffering=0)  # noqa: SIM115
         try:
             self.channel, theirs = Channel.pair()
         except OSError:
@@ -46,9 +48,14 @@ class Helper:
                 (os.POSIX_SPAWN_DUP2, sources[1], 3),
             ]
             # Its own session, so that a signal to the caller's group leaves it to clean up.
-            self.pid = os.posix_spawn(
-                argv[0], argv, env, file_actions=actions, setsid=True, setsigmask=()
-            )
+            try:
+                self.pid = os.posix_spawn(
+                    argv[0], argv, env, file_actions=actions, setsigmask=(), setsid=True
+                )
+            except NotImplementedError:  # a Python that was built for old systems
+                self.pid = os.posix_spawn(
+                    argv[0], argv, env, file_actions=actions, setsigmask=(), setpgroup=0
+                )
         except OSError:
             self.close()
             raise

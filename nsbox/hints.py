@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _NO_SPACE = b"No space left on device", b"ENOSPC"
 _NO_SUCH_CALL = b"Function not implemented", b"ENOSYS"
+_START = r"(?<![\w/.-])"  # of a path
 _NEARLY_FULL = 80  # percent
 _MOST_CALLS = 12
 # A rootless overlay cannot rename an existing folder, copy up another owner's entry, or give a new
@@ -35,16 +37,17 @@ def says(complaint: bytes, signs: tuple[bytes, ...]) -> bool:
 
 
 def full_tmpfs(outcome: Outcome, failed: bool, complaint: bytes) -> Iterator[str]:
-    """Polling can miss the moment, so after a failure weaker evidence will do."""
-    peaks, suspects = outcome["tmpfs"], {}
+    """Polling can miss the moment, so after a failure or a complaint less will do."""
+    peaks, suspects, has_said = outcome["tmpfs"], {}, says(complaint, _NO_SPACE)
     for path, (most, last) in peaks.items():
         if most == 100:
             suspects[path] = "is full" if last == 100 else "was full"
-        elif failed and most >= _NEARLY_FULL and (last < most or says(complaint, _NO_SPACE)):
+        elif most >= _NEARLY_FULL and (has_said or (failed and last < most)):
             suspects[path] = "was nearly full"
-    if not suspects and says(complaint, _NO_SPACE) and b"/dev/full" not in complaint:
-        named = [path for path in peaks if os.fsencode(f"{path}/") in complaint]
-        if not named:
+    if not suspects and has_said and b"/dev/full" not in complaint:
+        said = os.fsdecode(complaint)
+        named = [path for path in peaks if re.search(_START + re.escape(f"{path}/"), said)]
+        if failed and not named:
             yield "a tmpfs such as /tmp may have been too small; --tmpfs PATH:SIZE raises one"
         suspects = dict.fromkeys(named, "seems to have been too small")
     for path, state in suspects.items():
@@ -67,7 +70,7 @@ def of_failure(prepared: Prepared, outcome: Outcome, complaint: bytes) -> Iterat
         mode = "--workspace-mode rw, " if enforced["workspace"] == "ro" else ""
         yield f"a path is read-only inside; {mode}--tmpfs PATH or --rw PATH makes one writable"
     if enforced["level"] and says(complaint, _NEEDS_ROOT):
-        yield "no program gains privileges inside, so sudo, su and ping cannot work"
+        yield "no program gains privileges inside, as sudo, su and ping would have to"
     if noexec and says(complaint, _NOT_EXECUTED):
         yield "a noexec tmpfs may be the cause; --no-noexec or --tmpfs PATH,exec lifts that"
     if enforced["executables"] and says(complaint, _NOT_EXECUTED):
@@ -76,8 +79,10 @@ def of_failure(prepared: Prepared, outcome: Outcome, complaint: bytes) -> Iterat
 
 def _whitelist(profile: str | None, outcome: Outcome, complaint: bytes) -> Iterator[str]:
     calls = outcome["not_on_whitelist"]
+    graver = outcome["hit"] or any(each["severity"] != "LOW" for each in outcome["violations"])
     # Programs try calls that the shipped lists lack and carry on, so there it takes a sign as well.
-    if profile in ("default", "strict") and complaint and not says(complaint, _NO_SUCH_CALL):
+    has_other_cause = graver or (complaint and not says(complaint, _NO_SUCH_CALL))
+    if profile in ("default", "strict") and has_other_cause:
         calls = [name for name in calls if name.encode() in complaint]
     if calls:
         named = ", ".join(calls[:_MOST_CALLS]) + (" and more" if calls[_MOST_CALLS:] else "")

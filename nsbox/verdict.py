@@ -66,8 +66,6 @@ def _warnings(prepared: Prepared, outcome: Outcome, failed: bool, complaint: byt
     found = [
         _at_limit(name, outcome) for name in outcome["hit"] + hit if name != outcome["ended_by"]
     ]
-    if not outcome["ended_by"]:
-        found += hints.full_tmpfs(outcome, failed, complaint)
     if failed and not outcome["exec_status"] and outcome["ended_by"] in (None, "timeout"):
         found += hints.of_failure(prepared, outcome, complaint)
     # Of these, only the kinds that `nsbox exec` would print are worth a line.
@@ -106,6 +104,9 @@ def judge(
     # With `2>&1`, the complaint is in the output.
     complaint = (streamed or (outcome["stderr"] or outcome["stdout"])[-4096:]) if code else b""
     warnings += _warnings(prepared, outcome, bool(code), complaint)
+    if not outcome["ended_by"]:  # also on success, which a pipeline has though a part of it failed
+        said = complaint or streamed or outcome["stderr"][-4096:]
+        warnings += hints.full_tmpfs(outcome, bool(code), said)
     if code and argv and not outcome["exec_status"]:
         warnings += network.hints(argv, prepared.enforced, complaint)
         warnings += _git_hints(prepared, complaint)

@@ -34,6 +34,11 @@ def test_a_tmpfs_that_was_full_for_a_while():
         assert [box.run(each).warnings for each in (code, "false")] == [[hint], []]
 
 
+def test_a_pipeline_that_succeeds_in_spite_of_a_full_tmpfs():
+    result = sh("seq 2000000 | sort -S 1M | tail -1", tmpfs=["/tmp:2m"])
+    assert result.ok and "--tmpfs /tmp:SIZE" in result.warnings[0]
+
+
 def test_a_tmpfs_that_never_had_the_room():
     (hint,) = sh("fallocate -l 1g /tmp/f").warnings
     assert "--tmpfs" in hint
@@ -65,6 +70,8 @@ def test_a_refusal_that_only_the_command_hears_of(workspace, code, settings, fla
         "git clone /missing",
         "git init -q && git push",
         "curl --no-such-option",
+        "curl -s http://127.0.0.1:1/",
+        "python3 -m pip download --no-index missing",
         "python3 -m pip install ./missing",
     ],
 )

@@ -184,3 +184,24 @@ def test_controllers_are_found_in_mountinfo(tmp_path):
         (1, ("cpu", "cpuacct"), "/ci", f"{tmp_path}/cpu and acct", False),
         (2, (), "/", f"{tmp_path}/unified", True),
     ]
+
+
+def test_a_python_that_was_built_for_old_systems():
+    """conda's lacks these."""
+    lacking = "import os, signal, _signal; del os.memfd_create, os.pidfd_open; "
+    lacking += (
+        "real = os.closerange; os.closerange = lambda a, b: real(a, b) if b < 9 else 1/0; "
+    )
+    lacking += "del signal.pidfd_send_signal, _signal.pidfd_send_signal; "
+    code = f"""{lacking}
+def spawn(*arguments, real=os.posix_spawn, **options):
+    if "setsid" in options:
+        raise NotImplementedError
+    return real(*arguments, **options)
+os.posix_spawn = spawn
+from nsbox import helper
+helper._BOOT = {lacking!r} + helper._BOOT
+import nsbox
+print(nsbox.run("echo ran", text=True).stdout)
+"""
+    assert outside([sys.executable, "-c", code]) == "ran"

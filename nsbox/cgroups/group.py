@@ -14,6 +14,7 @@ from nsbox.cgroups.layout import Home, Layout
 from nsbox.cgroups.member import Member
 from nsbox.cgroups.v1 import V1
 from nsbox.cgroups.v2 import V2
+from nsbox.linux.descriptors import pidfd_open
 
 
 @cache
@@ -81,7 +82,7 @@ def sweep(parents: list[str]) -> bool:
 
 def _alive(pid: int) -> bool:
     try:
-        pidfd = os.pidfd_open(pid)
+        pidfd = pidfd_open(pid)
     except OSError as error:
         return error.errno != errno.ESRCH
     poller = select.poll()

@@ -20,6 +20,7 @@ from nsbox.launcher.command import with_secret
 from nsbox.launcher.signals import signal
 from nsbox.launcher.steps import RUNTIME_STEP, StepError, step
 from nsbox.linux import calls, mounts, process
+from nsbox.linux.descriptors import memfd_create, pidfd_open
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,8 +39,7 @@ _TO_GROUP = signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP, signal
 def main(job: Job, berth: Berth, line: int, mailbox: int) -> NoReturn:
     """Raises StepError if the program could not be executed, or gVisor failed."""
     with step(RUNTIME_STEP):
-        os.closerange(3, line)  # there is no exec to close init's
-        os.closerange(line + 1, 2**31 - 1)
+        process.close_all_but([line])  # there is no exec to close the supervisor's channel
         signals = _catch_signals()
         if job["lasting"]:  # there this is a spare, which most likely gets no order
             _await_order(line)
@@ -126,7 +126,7 @@ class _Gvisor:
             "env": _strings(env),
             "piped": self._piped,
         }
-        with open(os.memfd_create("order"), "wb") as letter:
+        with open(memfd_create("order"), "wb") as letter:
             letter.write(marshal.dumps(order))
             letter.flush()
             for pipe in self._piped:
@@ -235,4 +235,4 @@ def _spawn(argv: list[str], streams: list[int], env: dict[str, str]) -> int:
     """Returns a pidfd. In a session of its own, runsc gets none of the command's signals."""
     actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(streams)]
     pid = os.posix_spawn(argv[0], argv, env, file_actions=actions, setsid=True, setsigmask=())
-    return os.pidfd_open(pid)
+    return pidfd_open(pid)

@@ -53,8 +53,7 @@ def _become_mould(supervisor: Channel, mapped: int, unprotected: StepError | Non
     process.die_with_parent()  # its clones are the launcher's children
     root.build_mould(ops, sources)
     process.set_dumpable()  # or it could not write its clones' id maps
-    os.closerange(3, supervisor.fileno())
-    os.closerange(supervisor.fileno() + 1, 2**31 - 1)
+    process.close_all_but([supervisor.fileno()])
     _serve(supervisor, process.AS_SIBLING, unprotected)
 
 

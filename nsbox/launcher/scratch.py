@@ -26,10 +26,10 @@ class Peaks:
                 self._percent[path] = max(used, self._percent.get(path, 0))
 
     def report(self, forget: bool) -> list[str]:
-        """For each that held anything: its fullest and its present percentage, and its path."""
+        """For each that has a size: its fullest and its present percentage, and its path."""
         before, self._percent = self._percent, {}
         self.sample()
         now = self._percent
         most = {path: max(now[path], before.get(path, 0)) for path in now}
         self._percent = {} if forget else most
-        return [f"{most[path]} {now[path]} {os.fsdecode(path)}" for path in most if most[path]]
+        return [f"{most[path]} {now[path]} {os.fsdecode(path)}" for path in most]

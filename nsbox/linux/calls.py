@@ -10,11 +10,13 @@ import sys
 
 # Calls from 424 on have one number on every architecture.
 _SHARED = {
+    "pidfd_send_signal": 424,
     "open_tree": 428,
     "move_mount": 429,
     "fsopen": 430,
     "fsconfig": 431,
     "fsmount": 432,
+    "pidfd_open": 434,
     "close_range": 436,
     "openat2": 437,
     "mount_setattr": 442,
@@ -48,6 +50,7 @@ _MACHINES = {
         "signalfd4": 289,
         "setns": 308,
         "seccomp": 317,
+        "memfd_create": 319,
         "statx": 332,
     },
     "aarch64": {
@@ -75,6 +78,7 @@ _MACHINES = {
         "mmap": 222,
         "setns": 268,
         "seccomp": 277,
+        "memfd_create": 279,
         "statx": 291,
     },
 }

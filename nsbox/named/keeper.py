@@ -19,6 +19,7 @@ from nsbox.blueprint import Blueprint
 from nsbox.channel import Channel, close_all
 from nsbox.errors import Error, SandboxError, SetupError
 from nsbox.lasting import Lasting
+from nsbox.linux import process
 from nsbox.named import remote
 from nsbox.plan import shares
 
@@ -76,8 +77,7 @@ def _keep(
     name: str, blueprint: Blueprint, front: runner.Front, lifetime: str | None, starter: Channel
 ) -> None:
     # Whoever waits for a descriptor of the starter's to close must not wait for the sandbox.
-    os.closerange(3, starter.fileno())
-    os.closerange(starter.fileno() + 1, 2**31 - 1)
+    process.close_all_but([starter.fileno()])
     if named := os.environ.get("NSBOX_STATE_DIR"):
         os.environ["NSBOX_STATE_DIR"] = os.path.abspath(named)
     lock = None

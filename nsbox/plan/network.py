@@ -14,6 +14,7 @@ _FETCHERS = (
     rb"|(pip[\d.]*|uv|poetry|npm|pnpm|yarn|cargo|gem|bundle|go|apt|apt-get) +(-\S+ +)*"
     rb"(install|download|add|sync|ci|fetch|get|update))\b"
 )
+_STAYS_LOCAL = rb"--no-index|--offline|localhost|127\.0\.0\.1|\[::1\]"
 _COMPLAINTS = (
     *(b"temporary failure in name resolution", b"temporary failure resolving", b"eai_again"),
     *(b"not resolve host", b"n't resolve host", b"unable to resolve host", b"dns error"),
@@ -66,7 +67,8 @@ def hints(argv: list[bytes], enforced: dict[str, Any], complaint: bytes) -> list
         return []
     import re
 
-    fetcher = re.search(_FETCHERS, b" ".join([os.path.basename(argv[0]), *argv[1:]])[:4096])
+    line = b" ".join([os.path.basename(argv[0]), *argv[1:]])[:4096]
+    fetcher = None if re.search(_STAYS_LOCAL, line) else re.search(_FETCHERS, line)
     said = complaint.lower()
     # A command that gives another cause gets no hint. git always gives one.
     is_silent = fetcher and not said.strip() and not fetcher[0].startswith(b"git")

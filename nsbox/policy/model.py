@@ -124,7 +124,7 @@ class Filesystem(_Section, frozen=True):
 
     @property
     def has_live_bind(self) -> bool:
-        live = self.workspace and self.workspace_mode in ("live", "direct")
+        live = self.workspace and (self.keep_home or self.workspace_mode in ("live", "direct"))
         return bool(self.read_write or live)
 
 

@@ -1,12 +1,12 @@
 """Compiling a chain of filters into one BPF program with libseccomp."""
 
 import marshal
-import os
 from collections import Counter
 from functools import lru_cache
 from typing import Any
 
 from nsbox.errors import PolicyError
+from nsbox.linux.descriptors import memfd_create
 from nsbox.seccomp import PASS_PLACEHOLDER, bpf, names
 from nsbox.seccomp.rules import Condition, Filter, Rule, errno_of, guard, shipped
 
@@ -83,7 +83,7 @@ def _export(default: int, *listed: Rule) -> bytes:
                     target.add_rule(action, number, *map(_argument, when))
             except (OSError, ValueError) as error:
                 raise PolicyError(f"libseccomp rejects a rule for {name}: {error}") from error
-    with open(os.memfd_create("nsbox-filter"), "w+b") as file:
+    with open(memfd_create("nsbox-filter"), "w+b") as file:
         target.export_bpf(file)
         file.seek(0)
         return file.read()

@@ -20,6 +20,7 @@ from nsbox.cgroups.group import Cgroup
 from nsbox.channel import MAX_FDS, Channel, close_all
 from nsbox.errors import OverlayError, SetupError
 from nsbox.launcher.steps import OVERLAY_STEP
+from nsbox.linux.descriptors import pidfd_send_signal
 from nsbox.linux.process import NAMESPACES
 from nsbox.supervisor import moulds, polling, remedies
 from nsbox.supervisor.command import KILL_DEADLINE, Command
@@ -351,7 +352,7 @@ class Box:
     def kill_init(self) -> None:
         if self._pidfd is not None:
             with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+                pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
 
 def explain(error: Exception) -> str:

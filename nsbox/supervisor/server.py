@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import signal
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from nsbox.channel import Channel
+from nsbox.linux.descriptors import pidfd_open
 from nsbox.supervisor.box import Box, explain
 from nsbox.supervisor.host import Host
 from nsbox.supervisor.loop import Loop
@@ -69,7 +69,7 @@ class Server:
         for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
             signal.signal(number, signal.SIG_IGN)
         # A fork of the caller may keep the channel open, so watch the process as well.
-        self._caller_pidfd = os.pidfd_open(caller_pid)
+        self._caller_pidfd = pidfd_open(caller_pid)
         self._loop.watch(self._caller_pidfd, self._close)
         self._loop.watch(caller.fileno(), self._accept)
 

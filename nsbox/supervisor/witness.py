@@ -16,6 +16,7 @@ from nsbox import endings
 from nsbox.audit import preview, quarantine
 from nsbox.audit.log import Chain, Record, now
 from nsbox.errors import SetupError
+from nsbox.linux.descriptors import memfd_create
 from nsbox.supervisor.remedies import step
 from nsbox.text import printable
 
@@ -102,7 +103,7 @@ class Witness:
     def created(self, about: dict[str, Any], defer: bool = False) -> None:
         self._about = {**self._spec["about"], **about, "supervisor": os.getpid()}
         with step("register the sandbox for the audit log"):
-            self._marker = os.memfd_create(f"nsbox-{self._plan['id']}")
+            self._marker = memfd_create(f"nsbox-{self._plan['id']}")
         self._note(defer, "SANDBOX_CREATED", **self._about)
         for details in self._spec["approved"]:
             self._note(defer, "APPROVAL", **details)

@@ -17,8 +17,7 @@ _BELONGS = re.compile(
         [
             r"workspaces/[^/]+/\d+\.(new|old)",
             r"state/audit/audit(-\d+)?\.jsonl",
-            r"state/filters/[0-9a-f]{64}",
-            r"state/cache/etc",
+            r"state/cache/(etc|filter-\d+)",
             r"state/changes/locks",
             rf"state/changes/{_ID}/((record|copied|epochs|origins)\.json|withheld|(files|work)/.*)",
             rf"state/changes/{_ID}/(listing\.json|owned/.*)",
