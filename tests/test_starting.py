@@ -189,9 +189,7 @@ def test_controllers_are_found_in_mountinfo(tmp_path):
 def test_a_python_that_was_built_for_old_systems():
     """conda's lacks these."""
     lacking = "import os, signal, _signal; del os.memfd_create, os.pidfd_open; "
-    lacking += (
-        "real = os.closerange; os.closerange = lambda a, b: real(a, b) if b < 9 else 1/0; "
-    )
+    lacking += "real = os.closerange; os.closerange = lambda a, b: real(a, b) if b < 9 else 1/0; "
     lacking += "del signal.pidfd_send_signal, _signal.pidfd_send_signal; "
     code = f"""{lacking}
 def spawn(*arguments, real=os.posix_spawn, **options):

@@ -141,8 +141,8 @@ def test_a_live_bind_says_what_it_cannot_map(workspace):
 
 def test_git_accepts_roots_public_repository_whose_secrets_stay_closed(workspace):
     outside(f"chmod 755 .; git init -q; {GIT} commit -qm one --allow-empty", cwd=workspace)
-    with nsbox.Sandbox(read_only=[(workspace, "/x"), "/etc"]) as box:
-        outside("umask 077; echo secret > later", cwd=workspace)
-        code = "git -C /x log --format=%s; cat /x/later /etc/shadow"
-        assert box.run(code, text=True).stdout == "one\n"
-    assert output("git -C /x log --format=%s", read_only=[(workspace, "/x")]) == "one"
+    code = "git -C /x log --format=%s; cat /x/.git/later /etc/shadow; stat -c %U /x"
+    shown = [(workspace, "/x"), "/etc"]
+    assert output(code, read_only=shown).split() == ["one", "sandbox"]
+    outside("umask 077; echo secret > .git/later", cwd=workspace)
+    assert output(code, read_only=shown).split() == ["one", "nobody"]

@@ -15,7 +15,7 @@ from nsbox.linux import calls, kernelfs
 from nsbox.linux.process import NAMESPACES
 from nsbox.plan import environment, guards, label, network, system
 from nsbox.plan.paths import rebase, within
-from nsbox.plan.shares import Shares
+from nsbox.plan.shares import WORKSPACE, Shares
 from nsbox.plan.tree import Tree
 from nsbox.policy import values
 from nsbox.policy.layers import Effective
@@ -283,8 +283,10 @@ def _add_root(
         from nsbox.plan import home
 
         home.keep(tree, shares)
-    shares.link_workspace(tree)
+    if shares.workspace_dest != WORKSPACE:  # first, as a hidden path may lead through the link
+        shares.link_workspace(tree)
     masks = guards.place(shares, tree, protected)
+    shares.link_workspace(tree)  # last, as a hidden worktree needs its host path for a placeholder
     plan["root"] = tree.operations()
     plan["masks"] = [("mask", os.fsencode(path)) for path in [*system.proc_masks(), *masks]]
     if shares.workspace:

@@ -1,4 +1,4 @@
-"""For root: the entries of other owners in a live bind.
+"""For root: the owners of the entries in a bind.
 
 An id-mapped mount turns just one owner into the sandbox user. So a folder of a second owner gets a
 mount of its own. A single file does not, as it could then no longer be replaced or removed.
@@ -16,6 +16,7 @@ from typing import NamedTuple
 from nsbox.workspace.folder import is_roots_secret
 
 _MOST_MOUNTS = 100
+_MOST_SEARCHED = 20_000  # entries, beyond which a read-only folder is taken to hold a secret
 _MOST_FOR_A_HINT = 5000  # entries, beyond which a file's owner is not worth a stat
 
 
@@ -31,6 +32,18 @@ def find(top: str) -> Others:
         closed |= {str(above) for path in secrets for above in PurePath(path).parents}
         if not any(uid == 0 and path in closed for path, uid in found.folders):
             return found
+
+
+def is_all_public(top: str) -> bool:
+    """Whether a folder of root's can be shown as the sandbox user's without opening a secret."""
+    pending, seen = [top], 0
+    while pending and seen <= _MOST_SEARCHED:
+        for path, info in _entries(pending.pop(), files_too=True):
+            if is_roots_secret(info):
+                return False
+            seen += 1
+            pending += [path] if stat.S_ISDIR(info.st_mode) else []
+    return not pending
 
 
 def _walk(top: str, owner: int, closed: set[str]) -> tuple[Others, list[str]]:

@@ -190,6 +190,11 @@ class Shares:
             return "stage"
         info = os.lstat(shown.source)
         public = info.st_uid == 0 and info.st_mode & stat.S_IROTH
-        return (
-            "plain" if public and not shown.writable and shown.way is not self.workspace else "map"
-        )
+        if not public or shown.writable or shown.way is self.workspace:
+            return "map"
+        named = {os.path.realpath(share.source) for share in self.files.read_only}
+        if os.geteuid() == 0 and stat.S_ISDIR(info.st_mode) and shown.source in named:
+            from nsbox.plan import owners
+
+            return "own" if owners.is_all_public(shown.source) else "plain"
+        return "plain"

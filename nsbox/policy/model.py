@@ -79,7 +79,7 @@ class Filesystem(_Section, frozen=True):
     ] = True
     undo_size: Annotated[
         int | None,
-        About(values.size(0), "The room for a live workspace's snapshots. The oldest go first."),
+        About(values.size(0), "The room for a live workspace's snapshots. 0 takes none."),
     ] = 2048 * _MIB
     toolchains: Annotated[
         bool,
