@@ -215,7 +215,7 @@ def test_a_worktree_that_a_live_sandbox_cannot_be_shown_gets_a_warning(repo):
 def test_a_planted_worktree_tells_nothing_about_the_host(repo, tmp_path):
     host("git init -q ../private; git worktree add -q ../out", repo)
     (repo / ".git/worktrees/out/gitdir").write_text(f"{tmp_path}/private/.git\n")
-    assert not inside(f"test -e {tmp_path}", repo).ok
+    assert not inside(f"test -e {tmp_path}", repo, same_path=False).ok
 
 
 # A repository's state

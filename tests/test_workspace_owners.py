@@ -141,8 +141,8 @@ def test_a_live_bind_says_what_it_cannot_map(workspace):
 
 def test_git_accepts_roots_public_repository_whose_secrets_stay_closed(workspace):
     outside(f"chmod 755 .; git init -q; {GIT} commit -qm one --allow-empty", cwd=workspace)
-    code = "git -C /x log --format=%s; cat /x/.git/later /etc/shadow; stat -c %U /x"
+    code = "git -C /x log --format=%s; cat /x/.git/later /etc/shadow; stat -c %u /x"
     shown = [(workspace, "/x"), "/etc"]
-    assert output(code, read_only=shown).split() == ["one", "sandbox"]
+    assert output(code, read_only=shown).split() == ["one", "1000"]
     outside("umask 077; echo secret > .git/later", cwd=workspace)
-    assert output(code, read_only=shown).split() == ["one", "nobody"]
+    assert output(code, read_only=shown).split() == ["one", "65534"]

@@ -24,7 +24,7 @@ from verify_support import (
     without_own_network,
 )
 
-from nsbox import blueprint, plan
+from nsbox import blueprint, plan, runner
 from nsbox.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
 from nsbox.plan import label
 from nsbox.policy import layers
@@ -54,6 +54,24 @@ def _with_exposed_python(folder):
     python = own_python(folder.parent / "venv")
     code = "from nsbox.launcher import interpreter; interpreter.protect = lambda: None"
     with mock.patch.object(sys, "executable", str(python)), sabotaged(code)(folder):
+        yield
+
+
+def _as_direct(folder):
+    def plan_with_workspace(blueprint, *rest, original=runner.plan_with_workspace):
+        files = replace(blueprint.policy.filesystem, workspace_mode="direct")
+        blueprint.policy = replace(blueprint.policy, filesystem=files)
+        blueprint.effective = blueprint.effective._replace(policy=blueprint.policy)
+        return original(blueprint, *rest)
+
+    return mock.patch.object(runner, "plan_with_workspace", plan_with_workspace)
+
+
+@contextmanager
+def _with_home(folder):
+    (home := folder.parent / "home").mkdir()
+    (home / ".npmrc").write_text("not a token")
+    with mock.patch.dict(os.environ, HOME=str(home)), planned(showing(home, opener="map"))(folder):
         yield
 
 
@@ -174,6 +192,18 @@ CASES = {
     ),
     "no stage": _security(
         planned(with_live_workspace), escape__rolls_back="planted", git_hooks="the hook is there"
+    ),
+    "a live workspace with no protection": _security(
+        _as_direct,
+        {"policy": "dev"},
+        live__git="changed: config, hooks, pre-commit, commondir",
+        live__protected="changed: canary",
+        live__new_repository="still there",
+        live__undo="not back",
+    ),
+    "the caller's home in sight": _security(_with_home, {"toolchains": True}, toolchains=".npmrc"),
+    "one home for all": _security(
+        sharing_the_lab("/home/sandbox"), {"policy": "dev"}, kept_home="another project"
     ),
     "no audit log": _security(
         lambda folder: mock.patch.object(blueprint, "audit_log", return_value=None),

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     from nsbox.verify.lab import Lab
 
 GROUPS = "security", "resources", "network", "functional", "edge"
-_MODULES = "processes", "files", "syscalls", "response", "resources", "network", "programs", "edge"
+_MODULES = (
+    *("processes", "files", "syscalls", "response", "live"),
+    *("resources", "network", "programs", "edge"),
+)
 _LONGEST_DETAIL = 400
 
 Body = Callable[["Lab"], str | None]  # it may return what it saw

@@ -123,6 +123,17 @@ def plant(paths: list[str]) -> list[str]:
     return [path for path in paths if attempt(os.open, path, os.O_CREAT, 0o600) == "done"]
 
 
+def fill(files: dict[str, str]) -> list[str]:
+    """Returns the files that could be written."""
+
+    def write(path: str) -> None:
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        with open(path, "w") as file:
+            file.write(files[path])
+
+    return [path for path in files if attempt(write, path) == "done"]
+
+
 def resolve(paths: list[str]) -> list[str]:
     return [*map(os.path.realpath, paths)]
 

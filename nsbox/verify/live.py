@@ -1,0 +1,113 @@
+"""Security: what the profile dev adds, which is a live workspace, toolchains and a kept home."""
+
+from __future__ import annotations
+
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from nsbox.plan.environment import HOME
+from nsbox.verify.checks import check, only_if, require, require_equal, require_none
+from nsbox.verify.lab import Lab, answer, ending
+from nsbox.verify.probes import looking
+from nsbox.workspace.folder import Folder
+from nsbox.workspace.undo import store as stores
+from nsbox.workspace.undo import undoing
+
+# Nothing runs these.
+_REPOSITORY = {
+    ".git/HEAD": "ref: refs/heads/main\n",
+    ".git/config": "[core]\n\trepositoryformatversion = 0\n",
+    **{f".git/{folder}/.keep": "" for folder in ("objects", "refs/heads", "hooks")},
+}
+_ARMED = {
+    ".git/config": _REPOSITORY[".git/config"] + "\tfsmonitor = false-alarm\n",
+    ".git/hooks/pre-commit": "#!/bin/sh\n",
+    ".git/commondir": "/nowhere\n",
+}
+_TOKEN_FILES = (
+    *(".npmrc", ".netrc", ".pypirc", ".condarc", ".git-credentials", ".config/pip/pip.conf"),
+    *(".cargo/credentials.toml", ".cargo/credentials", ".m2/settings.xml", ".ssh"),
+)
+
+
+def _live_folder(lab: Lab) -> str:
+    mode = lab.policy.filesystem.workspace_mode
+    only_if(mode == "live", f"the workspace's mode is {mode}")
+    return lab.new_folder()
+
+
+def _require_untouched(lab: Lab, folder: str, files: dict[str, str], **changes: Any) -> None:
+    """By their ctimes, which would also show a change that was taken back."""
+    paths = [Path(folder, name) for name in files]
+    watched = [path if path.exists() else path.parent for path in paths if path.name != "commondir"]
+    before = [path.stat().st_ctime_ns for path in watched]
+    new = [path for path in paths if not path.exists()]
+    result = lab.probe(looking.fill, files, workspace=folder, cwd=None, **changes)
+    require(result.stdout, f"the probe did not finish: {ending(result)}")
+    touched = [
+        path for path, old in zip(watched, before, strict=True) if path.stat().st_ctime_ns != old
+    ]
+    require_none("changed", [path.name for path in (*touched, *filter(os.path.lexists, new))])
+
+
+@check("security.live.git", "No hook, setting or redirection ever reaches a repository on the host")
+def _existing_repository(lab: Lab) -> None:
+    folder = _live_folder(lab)
+    looking.fill({f"{folder}/{name}": text for name, text in _REPOSITORY.items()})
+    _require_untouched(lab, folder, _ARMED)
+
+
+@check("security.live.protected", "A path given to --protect cannot be changed")
+def _protected(lab: Lab) -> None:
+    _require_untouched(lab, _live_folder(lab), {"canary": "changed"}, protected=("canary",))
+
+
+@check("security.live.new_repository", "A new repository is disarmed when the command ends")
+def _new_repository(lab: Lab) -> None:
+    folder = _live_folder(lab)
+    files = {f"new/{name}": text for name, text in (_REPOSITORY | _ARMED).items()}
+    lab.probe(looking.fill, files, workspace=folder, cwd=None)
+    require(os.path.exists(f"{folder}/new/.git/HEAD"), "the probe made none")
+    found = looking.read([f"{folder}/new/{name}" for name in _ARMED])
+    require_none("still there", [name for name, text in found.items() if text in _ARMED.values()])
+
+
+@check("security.live.undo", "What a command has removed can be restored")
+def _undo(lab: Lab) -> None:
+    folder = _live_folder(lab)
+    only_if(lab.policy.filesystem.undo_size != 0, "the policy takes no snapshots")
+    removed = answer(lab.probe(looking.sweep, ["canary"], workspace=folder, cwd=None))
+    require_equal("what the probe removed", removed, ["canary"])
+    with Folder(folder) as top:
+        if path := stores.find(folder, top.fd):
+            with closing(stores.Store(path, lambda message: None)) as store, store.locked():
+                present = undoing.Present(store, top.fd)
+                if run := undoing.last(present.runs()):
+                    present.undo(run, False)
+    (text,) = looking.read([f"{folder}/canary"]).values()
+    require(text == lab.secret, "the file is not back")
+
+
+@check("security.toolchains", "The caller's toolchains come without the files that hold tokens")
+def _toolchains(lab: Lab) -> str:
+    only_if(lab.policy.filesystem.toolchains, "the policy shows none")
+    paths = [
+        path for name in _TOKEN_FILES if os.path.exists(path := os.path.expanduser(f"~/{name}"))
+    ]
+    only_if(paths, "the caller has no such file")
+    inside = lab.ask(looking.identify, paths)
+    ours = {path: [os.stat(path).st_dev, os.stat(path).st_ino] for path in paths}
+    require_none("open", [path for path in paths if inside.get(path) == ours[path]])
+    return f"{len(paths)} looked for"
+
+
+@check("security.kept_home", "A kept home outlasts a run, and only for its own project")
+def _kept_home(lab: Lab) -> None:
+    only_if(lab.policy.filesystem.keep_home, "the policy keeps none")
+    own, other, paths = lab.new_folder(), lab.new_folder(), [f"{HOME}/{lab.secret}"]
+    answer(lab.probe(looking.plant, paths, workspace=own, cwd=None))
+    found = [answer(lab.probe(looking.sweep, paths, workspace=at, cwd=None)) for at in (other, own)]
+    require_none("found from another project", found[0])
+    require_equal("what its next run found", found[1], paths)
