@@ -213,6 +213,14 @@ def test_a_worktree_made_at_slash_workspace_is_mended_and_can_be_removed(repo):
     )
 
 
+def test_a_worktree_outside_the_workspace_is_not_lost_in_silence(repo):
+    works("git worktree add -q /tmp/gone side; git worktree remove /tmp/gone", repo)
+    result = inside("git worktree add -qb fix /tmp/fix", repo)
+    assert result.ok
+    assert "the worktree /tmp/fix is outside the workspace" in said(result)
+    assert host("git branch --list fix; git worktree list | wc -l", repo) == "fix\n1"
+
+
 # What must not reach the host
 
 PLANTS = {

@@ -484,6 +484,11 @@ class Mirror:
 
                     if advice := export.advice(self.sides, path):
                         run.fail(f"the sandbox's {name} has commits that the host lacks; {advice}")
+        for tree in self._strays():
+            run.warn(
+                f"the worktree {tree} is outside the workspace, so the host gets only its "
+                "branch; add it within the workspace, or on the host"
+            )
         for checkout, plain, _, _ in self._found:
             if names := plain.left_inside():
                 for name in names if is_over else ():
@@ -492,6 +497,16 @@ class Mirror:
                     f"the host does not get {listed([checkout.shown(name) for name in names])}, "
                     f"as that could make its git run code; at the end it is kept in {run.kept}"
                 )
+
+    def _strays(self) -> Iterator[str]:
+        """The working trees of the checkouts that exist only inside, as the sandbox names them."""
+        inside, found = self.sides.inside, {parts.checkout.path for parts in self._found}
+        for repository in sorted({parts.checkout.repository for parts in self._found}):
+            for path in gitdirs.subfolders(inside, join(repository, "worktrees")):
+                if path not in found and not self.sides.host.stat(path):
+                    tree = os.path.dirname(gitdirs.line(inside.get(join(path, "gitdir"))))
+                    if os.path.isabs(tree) and tree.isprintable() and not self.layout.on_host(tree):
+                        yield tree[:200]
 
     def checkouts(self) -> list[str]:
         """The host paths of those that `look` found, and that belong to the workspace."""
