@@ -42,7 +42,7 @@ def full_tmpfs(outcome: Outcome, failed: bool, complaint: bytes) -> Iterator[str
     for path, (most, last) in peaks.items():
         if most == 100:
             suspects[path] = "is full" if last == 100 else "was full"
-        elif most >= _NEARLY_FULL and (has_said or (failed and last < most)):
+        elif most >= _NEARLY_FULL and (has_said or failed):
             suspects[path] = "was nearly full"
     if not suspects and has_said and b"/dev/full" not in complaint:
         said = os.fsdecode(complaint)

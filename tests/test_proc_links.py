@@ -156,7 +156,7 @@ def test_one_closed_descriptor_hides_no_other_from_the_quota(tmp_path, monkeypat
         monkeypatch.setattr(trees, "pids", lambda _: {os.getpid()})
         gone = f"{os.getpid()}/fd/999999"
         monkeypatch.setattr(trees, "descriptors", lambda *each: [gone, *listed(*each)])
-        job = {"quota": (None, None), "lasting": False, "stage": None, "watched": []}
+        job = {"quota": (None, None), "lasting": False, "stage": None, "watched": [], "counted": []}
         assert MIB in quota.Quota(job, [], None, proc)._unlinked()
         os.close(proc)
 

@@ -329,9 +329,9 @@ def test_no_path_or_link_leads_to_the_host(workspace, tmp_path, mode):
         "/proc/self/maps",
         *(f"/proc/self/fd/{n}" for n in range(12)),
     ]
-    with nsbox.Sandbox(
-        workspace=workspace, workspace_mode=mode, hidden=[workspace / "hidden"]
-    ) as box:
+    # With a link at the host path, the canary's folder would exist in the sandbox's own /tmp.
+    settings = {"workspace_mode": mode, "hidden": [workspace / "hidden"], "same_path": False}
+    with nsbox.Sandbox(workspace=workspace, **settings) as box:
         for path in paths:
             with pytest.raises(OSError):  # noqa: PT011
                 box.read_file(path)

@@ -178,7 +178,7 @@ def test_a_shortage_gives_its_figures_and_force_takes_the_reserve(workspace):
         nsbox exec -w . sh -c 'rm f g; head -c 3m /dev/zero > h' && ls
     """
     refused, forced, after_making_room = on_a_small_disk(workspace, "260m", script)
-    figures = "5m more is needed, and the disk has 260m free, of which nsbox leaves the last 256m"
+    figures = "5m more is needed, and the disk has 260m free; nsbox leaves the disk's last 256m"
     assert figures in refused
     assert (forced.split()[:4], after_making_room) == (["applied", "2", "of", "2"], "h")
 

@@ -6,6 +6,7 @@ import os
 
 # tmpfs counts no failures, so it is polled: often while it grows, and seldom at rest.
 _WHILE_CHANGING, _AT_REST = 0.002, 0.025
+_UNTIL_REST = 250  # samples with no change, as a writer also pauses to compute
 
 
 class Peaks:
@@ -13,12 +14,17 @@ class Peaks:
         self._mounts = mounts
         self._percent: dict[bytes, int] = {}
         self._free: dict[bytes, int] = {}
-        self.pause = _AT_REST  # until the next `sample`
+        self._unchanged = _UNTIL_REST
+
+    @property
+    def pause(self) -> float:
+        """How long init may sleep before the next `sample`."""
+        return _WHILE_CHANGING if self._unchanged < _UNTIL_REST else _AT_REST
 
     def sample(self) -> None:
         infos = {path: os.fstatvfs(fd) for path, fd in self._mounts.items()}
         free = {path: info.f_bavail for path, info in infos.items()}
-        self.pause = _WHILE_CHANGING if self._free and free != self._free else _AT_REST
+        self._unchanged = 0 if self._free and free != self._free else self._unchanged + 1
         self._free = free
         for path, info in infos.items():
             if info.f_blocks:  # or it has no size

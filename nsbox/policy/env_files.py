@@ -55,16 +55,16 @@ def read(policy: Policy) -> dict[str, str]:
 
 def _text(path: str, policy: Policy) -> str:
     # Any planted link is refused, as one within the workspace could lead to a hidden file.
-    way = shares.resolve("env file", path, shares.untrusted_folders(policy.filesystem), True)
+    way = shares.resolve("env_file", path, shares.untrusted_folders(policy.filesystem), True)
     try:
         if re.fullmatch(r"/(dev|proc/self)/fd/\d+", path):  # the caller's own pipe, as from <(...)
             content = _from_descriptor(path)
         else:
             content = read_regular(os.fsencode(way.real), _LARGEST + 1)
     except OSError as error:
-        raise PolicyError(f"env file {path}: {error.strerror}") from None
+        raise PolicyError(f"env_file {path}: {error.strerror}") from None
     if len(content) > _LARGEST:
-        raise PolicyError(f"env file {path}: the file is larger than 256 KiB")
+        raise PolicyError(f"env_file {path}: the file is larger than 256 KiB")
     text = documents.decode(path, content)
     if gap := re.search(r"[^\S\n]{256}", text):  # for which the parser takes quadratic time
         line = text.count("\n", 0, gap.start()) + 1

@@ -15,6 +15,7 @@ from nsbox.workspace.folder import Folder, is_dir, join
 
 MODE = 0o1777
 FOLDER_MODE = MODE | stat.S_ISGID  # there it only hands down the group
+_SMALL_DISK = RESERVE  # which could never be used if that much had to stay free
 _CHUNK = 1 << 20
 
 
@@ -50,12 +51,12 @@ def check_room(fd: int, needed: int, so_far: int = 0, use_reserve: bool = False)
         return
     info = os.fstatvfs(fd)
     size, free = info.f_blocks * info.f_frsize, info.f_bavail * info.f_frsize
-    reserve = 0 if use_reserve or size <= RESERVE else RESERVE
+    reserve = 0 if use_reserve or size <= _SMALL_DISK else RESERVE
     if size and needed > free - reserve:
         figures = (
             f"at least {-(-needed >> 20)}m more is needed, and the disk has {free >> 20}m free"
         )
-        spared = f", of which nsbox leaves the last {RESERVE >> 20}m" if needed <= free else ""
+        spared = f"; nsbox leaves the disk's last {RESERVE >> 20}m" if needed <= free else ""
         raise OSError(errno.ENOSPC, figures + spared)
 
 
