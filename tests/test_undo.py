@@ -19,9 +19,10 @@ from support import (
     outside,
     refusal,
 )
-from undo_support import everything, live, texts, undoer, write
+from undo_support import everything, live, running, texts, undoer, write
 
 import nsbox
+from nsbox.workspace.undo import interim
 
 pytestmark = pytest.mark.usefixtures("state")
 LIVE = {"workspace_mode": "live"}
@@ -109,9 +110,8 @@ def test_beside_a_server(workspace, undo):
         assert texts(workspace) == {"a": "edited on the host", "log": "started\n"}
         assert server.run("cat a", text=True).stdout == "edited on the host"
 
-        assert [each["state"] for each in undo("--list", "--json").json] == [
-            *("ended", "ended", "undone", "running")
-        ]
+        states = [each["state"] for each in undo("--list", "--json").json]
+        assert states == ["snapshot", "ended", "snapshot", "ended", "undone", "running"]
         assert undo().status == 0
         assert texts(workspace) == {"a": "first"}
 
@@ -231,3 +231,62 @@ def test_the_callers_locks_survive(workspace, undo):
         assert b"BlockingIOError" in rival.stderr
     undo()
     assert texts(workspace) == {"database": "old"}
+
+
+def snapshots_within(undo):
+    return [run for run in undo("--list", "--json").json if run["state"] == "snapshot"]
+
+
+def test_a_lasting_sandboxs_own_work_can_be_brought_back(workspace, undo):
+    write(workspace, {"old": "1"})
+    with nsbox.Sandbox(workspace=workspace, **LIVE) as box:
+        for code in "true", "echo 2 > work", "true", "rm *; echo 3 > junk":
+            box.run(code, check=True)
+    write(workspace, {"later": "4"})
+    (snapshot,) = snapshots_within(undo)
+    assert snapshot["command"] == f"during {box.id[:8]}, after 1 change"
+    assert undo(snapshot["id"]).status == 0
+    assert texts(workspace) == {"old": "1", "work": "2\n", "later": "4"}
+
+
+def test_edits_during_a_long_command_can_be_brought_back(workspace, undo, monkeypatch):
+    monkeypatch.setattr(interim, "_PAUSE", 0.01)
+    write(workspace, {"old": "1"})
+    write(workspace.parent, {"draft": "2"})
+    with running(workspace) as run_id:
+        (workspace.parent / "draft").rename(workspace / "work")
+        eventually(lambda: snapshots_within(undo))
+        (snapshot,) = snapshots_within(undo)
+        for name in "old", "work":
+            (workspace / name).unlink()
+        assert undo(snapshot["id"]).status == 0
+        assert texts(workspace) == {"old": "1", "work": "2"}
+    whole = undo("--json")
+    assert (whole.json["undone"], texts(workspace)) == (run_id, {"old": "1"})
+    assert "pick one of its snapshots" in whole.err
+
+
+@pytest.mark.parametrize(
+    ("plant", "left"),
+    [("mkdir -p d/ci; touch d/ci/job", "d/ci/job"), ("mkdir d; ln -s .. d/ci", "d/ci")],
+)
+def test_a_snapshot_from_within_a_run_brings_back_nothing_protected(workspace, undo, plant, left):
+    write(workspace, {"ci/job": "mine"})
+    with nsbox.Sandbox(workspace=workspace, protected=["**/ci/job"], **LIVE) as box:
+        outside(f"touch work; {plant}", cwd=workspace)  # as a process in the background would
+        box.run("rm -r work d", check=True)
+    (workspace / "ci/job").unlink()
+    (snapshot,) = snapshots_within(undo)
+    assert undo(snapshot["id"], "--force", "--json").paths("left") == [left]
+    assert texts(workspace) == {"ci/job": "mine", "work": ""}
+    assert not os.path.lexists(workspace / left)
+
+
+def test_what_another_sandbox_protected_comes_back_only_by_force(workspace, undo):
+    with nsbox.Sandbox(workspace=workspace, protected=["job"], **LIVE):
+        write(workspace, {"job": "whose?"})
+        removal = live(workspace, "rm job")
+    assert undo(removal.id, "--json").paths("left") == ["job"]
+    assert texts(workspace) == {}
+    assert undo(removal.id, "--force").status == 0
+    assert texts(workspace) == {"job": "whose?"}

@@ -160,6 +160,8 @@ def _headline(store: Store, run: Run, restored: Restored) -> str:
     kinds = [kind for _, kind in restored.changes]
     removed = kinds.count("deleted")
     counts = f"restored {len(kinds) - removed:,} and removed {removed:,}"
+    if run.during:
+        return f"went back to {_title(run)} in {store.workspace}: {counts}"
     return f"undid {_title(run)} in {store.workspace}: {counts}"
 
 
@@ -175,6 +177,8 @@ def _advice(
     for other in runs:
         if not other.after:
             yield f"{_title(other)} is still running, and may change the files again"
+    if any(other.during == run.id for other in runs):
+        yield f"to keep some of that run's work, pick one of its snapshots from `{undo} --list`"
     if LATER in restored.left.values():
         yield f"`{undo} {run.id} --force` also takes back what was changed after the run"
     if restored.record:
@@ -219,6 +223,8 @@ def _list(place: _Place, as_json: bool) -> None:
     undone, following = undoing.undone(runs), None if place.replaced else undoing.last(runs)
 
     def state(run: Run) -> str:
+        if run.during:
+            return "snapshot"
         if not run.after:
             return "running"
         return "undone" if run.id in undone else "interrupted" if run.killed else "ended"
@@ -244,7 +250,7 @@ def _list(place: _Place, as_json: bool) -> None:
     rows = []
     lacking: dict[bytes, str] = {}
     for run in runs:
-        if run.changes or not run.after or run.before not in starts:
+        if run.changes or run.during or not run.after or run.before not in starts:
             starts.add(run.before)
             lacking |= skipped[run.id]
             rows.append((run.id, _clock(run.started), state(run), run.changes, _short(run.command)))

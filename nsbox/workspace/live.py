@@ -50,12 +50,13 @@ class Live:
     def start(self, run_id: str, about: dict[str, Any]) -> None:
         """Just before the sandbox is made. `about` describes its command, with secrets masked."""
         with trying_to(f"take a snapshot of {self._workspace}"):
-            self.timeline.start(run_id, about)
+            self.timeline.start(run_id, about, self._git.watched)
         with trying_to(f"protect the git repositories in {self._workspace}"):
             self._git.start()
 
     def refresh(self) -> None:
         """In a lasting sandbox, before each command. That then has the host's commits."""
+        self.timeline.before_command()
         self._git.poll()
 
     def news(self) -> list[str]:

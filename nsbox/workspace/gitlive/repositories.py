@@ -88,6 +88,9 @@ class Repositories:
             self._is_running, self._is_done = True, False
             self._watcher = Watcher(self.poll)
 
+    def watched(self) -> list[str]:
+        return self._sentry.watched()
+
     def resume(self, record: dict[str, Any]) -> None:
         """Take over from a caller that was killed."""
         layouts = [Layout(*fields) for fields in record["layouts"]]

@@ -68,6 +68,10 @@ class Sentry:
             record = {"paths": self._paths, "patterns": self._patterns, "matched": self._matched}
             state.save(self._record, record)
 
+    def watched(self) -> list[str]:
+        """Patterns for all that it guards. Any thread may ask."""
+        return [*self._patterns, *map(glob.escape, list(self._paths))]
+
     def guard(self, path: str, by_git: bool) -> None:
         """Before the sandbox starts. If it exists, it is made read-only there."""
         by_git |= path in self._paths and self._paths[path]["by_git"]

@@ -3,7 +3,7 @@
 `walk` finds what has changed, and `snapshot` saves it as `trees` of `entries` among the `objects`
 of a `store`. `runs` records the snapshots around each run, and `pruning` drops the oldest. To go
 back, `undoing` picks a run, `planning` decides about each entry, and `restoring` does it.
-`timeline` is a sandbox's side of all this.
+`timeline` is a sandbox's side of all this, and `interim` adds snapshots within a long run.
 """
 
 from __future__ import annotations

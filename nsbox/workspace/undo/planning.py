@@ -6,7 +6,10 @@ can be taken back, and no repository is taken apart.
 
 from __future__ import annotations
 
+import os
+import stat
 from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from nsbox.workspace.undo.entries import SKIPPED, Entry, ancestors, has_tree, is_folder, split
@@ -18,6 +21,7 @@ _REPOSITORY = "it holds a git repository"
 _GUARDED = "a running sandbox has it hidden or read-only"
 _GIT_FILE = "it leads git to a repository"
 _UNVETTED = "a running command may have planted it for git"
+_PROTECTED = "it is protected, and a running command may have planted it"
 _OBEYED_BY_GIT = b"HEAD", b"commondir", b"config", b"config.worktree", b"hooks"
 
 
@@ -42,11 +46,13 @@ def plan(
     now: bytes,
     later: Mapping[bytes, bool],
     vetted: bytes,
+    suspect: Collection[str],
     guarded: Collection[bytes],
 ) -> Plan:
     """`later` has the paths to leave alone, and whether that goes for all below them too.
 
     `guarded` paths are left too: replacing one would take a running sandbox's mount off it.
+    At a path that matches a `suspect` pattern, only what `vetted` has there is restored.
     """
     differences = list(trees.differences(target, now))
     moves = _moves(differences, {*later, *guarded})
@@ -84,6 +90,8 @@ def plan(
             result.left[path] = SKIPPED[have.skipped]
         elif want and kind and _is_unvetted(trees, path, want, target, vetted):
             result.left[path] = _UNVETTED
+        elif want and kind and _is_planted(trees, path, want, vetted, suspect):
+            result.left[path] = _PROTECTED
         else:
             back = {"added": "deleted", "deleted": "added"}.get(kind or "", kind)
             result.steps.append(Step(path, want, have, back))
@@ -130,6 +138,33 @@ def _is_unvetted(trees: Trees, path: bytes, want: Entry, target: bytes, vetted: 
             return False
     trusted = trees.find(vetted, path)
     return trusted is None or trusted.content != want.content
+
+
+def _is_planted(
+    trees: Trees, path: bytes, want: Entry, vetted: bytes, suspect: Collection[str]
+) -> bool:
+    """A snapshot that was taken during a run can hold what was taken out when that ended."""
+    parts, is_link = os.fsdecode(path).split("/"), stat.S_ISLNK(want.mode)
+    patterns = ([part for part in each.split("/") if part not in ("", ".")] for each in suspect)
+    if not any(_leads_to(parts, pattern, is_link) for pattern in patterns):
+        return False
+    trusted = trees.find(vetted, path)
+    if is_folder(want):  # its entries are judged one by one
+        return not is_folder(trusted)
+    return trusted is None or (trusted.mode, trusted.content) != (want.mode, want.content)
+
+
+def _leads_to(parts: list[str], pattern: list[str], is_link: bool) -> bool:
+    """Whether the path is at or below one that matches, or is a link on the way to one."""
+    for index, wanted in enumerate(pattern):
+        if index == len(parts):
+            return is_link
+        if wanted == "**":
+            rest = pattern[index + 1 :]
+            return any(_leads_to(parts[at:], rest, is_link) for at in range(index, len(parts)))
+        if not fnmatchcase(parts[index], wanted):
+            return False
+    return True
 
 
 def _without_needed_folders(result: Plan) -> Plan:

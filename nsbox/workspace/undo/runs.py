@@ -32,11 +32,14 @@ class Run(msgspec.Struct, kw_only=True):
     vetted: str  # the latest snapshot up to `before` that was taken with no sandbox running
     marks: list[str] = []  # a sandbox's checkpoints
     guarded: list[str] = []  # the paths that its sandbox has mounts on
+    watched: list[str] = []  # the patterns of the paths at which its sandbox may plant nothing
+    suspect: list[str] = []  # those of the sandboxes that were running when `before` was taken
     ended: int | None = None
     after: str | None = None
     changes: int = 0
     killed: bool = False  # or interrupted: `after` was taken some time after the end
     later: list[str] = []  # the paths in `after` that were changed after the end
+    during: str | None = None  # it is only a snapshot, from within the run with this id
     target: str | None = None  # the id that an undo was for
     forced: bool = False
     done: bool = False  # an undo has taken back all that it could
@@ -83,9 +86,11 @@ class Runs:
         number = max((number for number, _ in self._files()), default=0) + 1
         while not self._store.locks.own(f"run {number}"):  # its record was removed by hand
             number += 1
-        vetted = next((run.vetted for run in self.open()), snapshot.hex())
-        now, before = time.time_ns(), snapshot.hex()
-        return Run(number=number, is_undo=is_undo, started=now, before=before, vetted=vetted)
+        others, now, before = self.open(), time.time_ns(), snapshot.hex()
+        vetted = others[0].vetted if others else before
+        run = Run(number=number, is_undo=is_undo, started=now, before=before, vetted=vetted)
+        run.suspect = sorted({pattern for other in others for pattern in other.watched})
+        return run
 
     def save(self, run: Run) -> None:
         state.save(self._path(run, "open"), msgspec.structs.asdict(run))

@@ -17,6 +17,7 @@ from nsbox.result import Change
 from nsbox.workspace.folder import Folder
 from nsbox.workspace.undo import pruning, snapshot
 from nsbox.workspace.undo.entries import is_within, shown
+from nsbox.workspace.undo.interim import Interim
 from nsbox.workspace.undo.reader import Reader
 from nsbox.workspace.undo.runs import Run, Runs
 from nsbox.workspace.undo.store import Store, find_or_make
@@ -47,6 +48,7 @@ class Timeline:
         self._limit = policy.filesystem.undo_size
         self._store: Store | None = None
         self._run: Run | None = None  # until its record is complete
+        self._interim: Interim | None = None
         self._base = b""  # the snapshot at the start, or at the last commit
         self._checkpoints: dict[int, bytes] = {}
         self._marks = itertools.count(1)
@@ -108,14 +110,31 @@ class Timeline:
         if self._run:
             self._run.guarded = sorted(map(os.fsdecode, found))
 
-    def start(self, run_id: str, about: dict[str, Any]) -> None:
+    def start(
+        self, run_id: str, about: dict[str, Any], watched: Callable[[], list[str]] = list
+    ) -> None:
+        """`watched` gives the patterns of the paths at which the sandbox may plant nothing."""
         if self._store and self._run:
+            self._run.watched = watched()
             self._run.id, self._run.command = run_id, _command(about)
             with self._store.locked():
                 Runs(self._store).save(self._run)
+            self._interim = Interim(self._store.path, self._top, self._run, self._limit, watched)
+            if about:  # a lasting sandbox has one before each command instead
+                self._interim.repeat()
+
+    def before_command(self) -> None:
+        if self._interim:
+            self._interim.take()
+
+    def _stop_interim(self) -> None:
+        interim, self._interim = self._interim, None
+        if interim:
+            interim.stop()
 
     def finish(self) -> tuple[list[Change], str | None]:
         """The run's changes, and a sentence on how to undo them."""
+        self._stop_interim()
         store, run, self._run = self._store, self._run, None
         if not (store and run):
             return [], None
@@ -151,6 +170,7 @@ class Timeline:
         if self._owner != os.getpid():  # a fork shares the locks
             return
         with self._resources, suppress(OSError):
+            self._stop_interim()
             if self._store and self._run:
                 # Without a snapshot, as after Ctrl-C nobody wants to wait. The next one will do.
                 self._run.ended = time.time_ns()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from nsbox.errors import PolicyError
 from nsbox.workspace.undo import planning, snapshot
 from nsbox.workspace.undo.entries import SKIPPED, ancestors, has_tree, is_folder, join
@@ -45,15 +47,19 @@ class Present:
 
     def restore(self, target: bytes, command: str) -> Restored:
         """Whatever has changed since."""
-        plan = self._plan(target, {}, target)
+        plan = self._plan(target, {}, target, [])
         return self._carry_out(plan, target, command, None, True, set())
 
     def undo(self, run: Run, force: bool) -> Restored:
         trees, target = self._store.trees, bytes.fromhex(run.before)
+        if whole := next((each for each in self._runs.all() if each.id == run.during), None):
+            run = replace(run, after=whole.after, later=whole.later)  # the rest of that run
         after = bytes.fromhex(run.after) if run.after else self.snapshot
         own = {path for path, _ in trees.changes(target, after)} - {*map(os.fsencode, run.later)}
         later = {} if force else self._later(run, after, own)
-        plan = self._plan(target, later, bytes.fromhex(run.vetted))
+        # It may be the user's own edit, which only this run's first snapshot holds.
+        suspect = [] if force and not run.during else run.suspect
+        plan = self._plan(target, later, bytes.fromhex(run.vetted), suspect)
         around = own | {folder for path in own for folder in ancestors(path)}
         conflicts = {
             path
@@ -63,9 +69,13 @@ class Present:
         }
         return self._carry_out(plan, target, f"undo {run.id}", run.id, force, conflicts)
 
-    def _plan(self, target: bytes, later: dict[bytes, bool], vetted: bytes) -> planning.Plan:
+    def _plan(
+        self, target: bytes, later: dict[bytes, bool], vetted: bytes, suspect: list[str]
+    ) -> planning.Plan:
         guarded = {os.fsencode(path) for run in self._runs.open() for path in run.guarded}
-        return planning.plan(self._store.trees, target, self.snapshot, later, vetted, guarded)
+        return planning.plan(
+            self._store.trees, target, self.snapshot, later, vetted, suspect, guarded
+        )
 
     def _later(self, run: Run, after: bytes, own: set[bytes]) -> dict[bytes, bool]:
         latest = next((each for each in self.runs() if each.is_undo or each.changes), None)
