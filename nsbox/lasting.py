@@ -181,7 +181,7 @@ class Lasting:
                 finally:
                     self._end_if_unmounted()
             if self._live:
-                self._live.refresh()
+                self._live.refresh(may_write=not _only_reads(order))
             connection = self._box.ask(("order", order))
             self._orders += 1
             return connection
@@ -220,7 +220,7 @@ class Lasting:
         settled = self._rolled_back if outcome["ended_by"] == "violation" else None
         outcome["fallback"] = None
         with self.lock:
-            if self._live and not self.ended and not (order["task"] and order["task"][0] == "read"):
+            if self._live and not self.ended and not _only_reads(order):
                 outcome["warnings"] += self._live.news()
         result = verdict.judge(self.id, order["argv"], self.prepared, outcome, settled, [], b"")
         return runner.Finished(result, None, None)
@@ -351,6 +351,10 @@ class Lasting:
             return connection.receive()[:2]
         finally:
             connection.close()
+
+
+def _only_reads(order: wire.Order) -> bool:
+    return order["task"] is not None and order["task"][0] == "read"
 
 
 def file_error(finished: runner.Finished, path: object) -> OSError | None:

@@ -17,7 +17,7 @@ from nsbox.errors import PolicyError
 from nsbox.plan import shares
 from nsbox.plan.paths import within
 from nsbox.policy import layers
-from nsbox.policy.model import SETTINGS
+from nsbox.policy.model import SETTINGS, Filesystem
 from nsbox.result import Result
 
 
@@ -32,17 +32,18 @@ def execute(
     base: str | None = None,
     **given: Any,
 ) -> int:
-    argv = plan.arguments(words)
     session = Session(capture=as_json)
     if session.has_terminal:
         given["env"] = ("TERM", *given.get("env", ()))
     if inside_of is None:
         effective = layers.resolve(given, flags=True, interactive=session.interactive, base=base)
         blueprint = Blueprint(effective, tool, approve)
+        words = words or _shell(effective.policy.filesystem)
     else:
         from nsbox.cli import inside
 
         own = inside.check(given, {"--tool": tool, "--approve": approve})
+    argv = plan.arguments(words)
     with ExitStack() as stack:
         file = None
         if result_path is not None:
@@ -79,13 +80,17 @@ def develop(words: tuple[str, ...] = (), **given: Any) -> int:
         raise PolicyError(
             "this folder holds your home, with its keys; enter a project, or insist with -w ."
         )
-    return execute(words or _shell(), base="dev", **{"workspace": ".", **given})
+    return execute(words, base="dev", **{"workspace": ".", **given})
 
 
-def _shell() -> tuple[str, ...]:
-    """The user's, if the sandbox has it. Only the sandbox can tell, as it may have an image."""
-    code = 'for s in "$0" "${0##*/}" bash sh; do s=$(command -v "$s") && SHELL=$s exec "$s"; done'
-    return "/bin/sh", "-c", code, os.environ.get("SHELL") or "bash"
+def _shell(files: Filesystem) -> tuple[str, ...]:
+    """The user's, if the sandbox has it. With a root of its own, only the sandbox can tell."""
+    shell = os.environ.get("SHELL") or "bash"
+    in_usr = within(os.path.realpath(shell), "/usr") and os.access(shell, os.X_OK)
+    if in_usr and shell.startswith(("/usr/", "/bin/")) and not (files.image or files.rootfs):
+        return (shell,)
+    code = 'for s in "$0" "${0##*/}" bash sh; do s=$(command -v "$s") && exec "$s"; done'
+    return "/bin/sh", "-c", code, shell
 
 
 def _messages(finished: runner.Finished, verbose: bool) -> Iterator[str]:

@@ -56,7 +56,8 @@ async def _close(box: Box, say: Callable[[str], None], was_reported: bool) -> in
             say(wording.ending(box))
         return _VIOLATION if "ended for a violation" in (box.ended or "") else _FAILED
     if applied := sum(each.applied for each in commit.changes):
-        say(f"changes applied to {box.policy.filesystem.workspace}: {applied}")
+        verb = "made in" if box.workspace_mode == "live" else "applied to"
+        say(f"changes {verb} {box.policy.filesystem.workspace}: {applied}")
     for message in filter(None, [*commit.warnings, commit.apply_error]):
         say(message)
     return endings.NOT_ALL_APPLIED if commit.apply_error else 0

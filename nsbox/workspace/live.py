@@ -54,9 +54,10 @@ class Live:
         with trying_to(f"protect the git repositories in {self._workspace}"):
             self._git.start()
 
-    def refresh(self) -> None:
+    def refresh(self, may_write: bool) -> None:
         """In a lasting sandbox, before each command. That then has the host's commits."""
-        self.timeline.before_command()
+        if may_write:
+            self.timeline.before_command()
         self._git.poll()
 
     def news(self) -> list[str]:
