@@ -13,7 +13,7 @@ def after(code):
     return ["bash", "-ec", f'{code}; exec "$@"', "bash"]
 
 
-def test_no_soft_limit_leaks_in():
+def test_no_soft_limit_leaks_in(state):
     odd = "-s 1024 -n 200 -f 99999 -t 999 -v 9999999 -d 9999999 -u 9999 -l 8 -q 99 -i 99 -m 9 -x 9"
     usual = cli("exec", "cat", "/proc/self/limits")
     for limits in odd, "-s hard":
@@ -50,7 +50,7 @@ def test_only_a_stack_that_was_set_cannot_be_raised():
     assert "--stack: expected" in refusal("exec", "--stack=big", "true")
 
 
-def test_a_lower_hard_limit_stays_and_is_reported():
+def test_a_lower_hard_limit_stays_and_is_reported(state):  # whose log is below that file size
     shell = after("ulimit -s 4096 -n 500 -t 999 -v 9437184 -f 1024")
     done = cli("exec", "--json", "sh", "-c", "ulimit -s; ulimit -n; ulimit -t", before=shell)
     result = json.loads(done.stdout)

@@ -85,6 +85,8 @@ def test_a_whole_run_leaves_the_users_things_alone(tmp_path, workspace, state, t
         *(f"security.{name}" for name in ("noexec", "executables", "no_fork", "no_exec")),
         *(f"resources.{name}" for name in (*ON_V2, "max_inodes")),
         *("security.apparmor", "security.selinux", "security.gvisor", "security.writable_mounts"),
+        *(f"security.live.{name}" for name in ("git", "protected", "new_repository", "undo")),
+        *("security.toolchains", "security.kept_home"),
     }
     suites = ElementTree.parse(tmp_path / "junit.xml").getroot()
     assert [suite.get("name") for suite in suites] == list(checks.GROUPS)
