@@ -1,5 +1,7 @@
 """Run untrusted commands in a Linux sandbox. Start with `nsbox.run`."""
 
+from nsbox import forks as _forks  # noqa: F401
+
 __version__ = "0.1.0"
 __all__ = [
     "ApprovalError",

@@ -7,17 +7,17 @@ gets a thread, and only for as long as that work takes.
 from __future__ import annotations
 
 import asyncio
+import io
 import os
 import signal
-import warnings
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, overload
 
-from nsbox import api, lasting, plan, runner, sandbox
+from nsbox import api, interrupts, lasting, notices, plan, runner, sandbox
 from nsbox.api import Approve, Command, OnEvent
 from nsbox.blueprint import Blueprint
 from nsbox.client import Connection
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from nsbox import wire
 
 T = TypeVar("T")
+Undo: TypeAlias = Callable[[T], object] | None
 _Done = Connection | runner.Finished
 
 
@@ -57,24 +58,31 @@ async def arun(
     return api.deliver(await _drive(steps, _inline if quick else _in_thread), text, check)
 
 
-async def _inline(work: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
-    return work()
+@interrupts.deferred
+def _now(work: Callable[[], T], undo: Undo[T] = None) -> T:
+    return interrupts.undoing(work(), undo) if undo else work()
 
 
-async def _in_thread(work: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
-    """A thread cannot be stopped, so a cancellation waits for it and then undoes its work."""
+async def _inline(work: Callable[[], T], undo: Undo[T] = None, stoppable: bool = True) -> T:
+    return _now(work, undo)
+
+
+async def _in_thread(work: Callable[[], T], undo: Undo[T] = None, stoppable: bool = True) -> T:
+    """A cancellation stops the work at its next safe point, or waits for it and undoes it."""
     # Not the loop's executor: once that is full of waits for a lock, its holder could not go on.
-    thread = ThreadPoolExecutor(1, "nsbox")
-    future = asyncio.get_running_loop().run_in_executor(thread, work)
+    thread, scope = ThreadPoolExecutor(1, "nsbox"), interrupts.Scope()
+    future = asyncio.get_running_loop().run_in_executor(thread, interrupts.run_in, scope, work)
     thread.shutdown(wait=False)
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:
+        if stoppable:
+            scope.pending = asyncio.CancelledError()
         while not future.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([future])
-        if undo and not future.exception():
-            await _in_thread(partial(undo, future.result()))
+        if not future.exception() and undo:
+            await _in_thread(partial(undo, future.result()), stoppable=False)
         raise
 
 
@@ -123,20 +131,24 @@ def _advance(step: Callable[[Any], Connection], value: object) -> _Done:
 
 
 async def _drive(steps: runner.Steps, call: Callable[..., Any]) -> runner.Finished:
-    work = partial(_advance, steps.send, None)
-    while isinstance(done := await call(work, lambda _: steps.close()), Connection):
-        try:
-            work = partial(_advance, steps.send, await _outcome(done))
-        except asyncio.CancelledError:
-            await call(steps.close)
-            raise
-        except GeneratorExit:
-            steps.close()
-            raise
-        except BaseException as error:
-            work = partial(_advance, steps.throw, error)
-    finished: runner.Finished = done
-    return finished
+    try:
+        done: _Done = await call(partial(_advance, steps.send, None))
+        while isinstance(done, Connection):
+            try:
+                work = partial(_advance, steps.send, await _outcome(done))
+            except (asyncio.CancelledError, GeneratorExit):
+                raise
+            except BaseException as error:
+                work = partial(_advance, steps.throw, error)
+            done = await call(work, stoppable=False)
+        return done
+    except asyncio.CancelledError:
+        await call(steps.close, stoppable=False)
+        raise
+    except BaseException:
+        with suppress(ValueError):  # the loop has dropped this task while a thread takes a step
+            _now(steps.close)
+        raise
 
 
 class AsyncSandbox:
@@ -175,7 +187,7 @@ class AsyncSandbox:
             self._started = await _in_thread(start, lasting.Lasting.close)
             weakref.finalize(self, self._started.abandon)
             for message in self._started.warnings:
-                warnings.warn(f"nsbox: {message}", RuntimeWarning, stacklevel=2)
+                notices.warn(message)
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -185,21 +197,28 @@ class AsyncSandbox:
         return await self._close(None)
 
     async def _close(self, keep: str | None) -> Commit:
-        commit = await _in_thread(partial(self._box.close, keep))
+        commit = await _in_thread(partial(self._box.close, keep), stoppable=False)
         if self._watchers:
             await asyncio.wait(self._watchers)
         return commit
 
-    async def _call(self, work: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
+    async def _call(self, work: Callable[[], T], undo: Undo[T] = None, stoppable: bool = True) -> T:
         """In the loop, unless that would wait for the workspace."""
+        if done := self._try_now(work, undo):
+            return done[0]
+        return await _in_thread(work, undo, stoppable)
+
+    @interrupts.deferred
+    def _try_now(self, work: Callable[[], T], undo: Undo[T]) -> tuple[T] | None:
         box = self._box
-        if box.lock.acquire(blocking=False):
-            try:
-                if not box.may_wait():
-                    return work()
-            finally:
-                box.lock.release()
-        return await _in_thread(work, undo)
+        if box.is_inherited:
+            return (work(),)
+        if not box.lock.acquire(blocking=False):
+            return None
+        try:
+            return None if box.may_wait() else (_now(work, undo),)
+        finally:
+            box.lock.release()
 
     async def run(
         self,
@@ -218,24 +237,24 @@ class AsyncSandbox:
     async def spawn(
         self, command: Command, *, pty: bool = False, capture: bool = False, **settings: Any
     ) -> AsyncProcess:
-        def give_up(spawned: Spawned) -> None:
-            spawned.box.end(spawned.connection, None)
-
         start = partial(Spawned, self._box, command, pty, capture, settings)
-        spawned = await self._call(start, give_up)
+        spawned = await self._call(start, Spawned.give_up)
         try:
-            while not (spawned.fds or spawned.is_over):
+            while not spawned.has_started:
                 await self._hear(spawned)
+            spawned.outcome()
+            process = AsyncProcess(spawned)
+            await process._connect()
         except asyncio.CancelledError:
-            if not spawned.is_over:
-                await _in_thread(partial(give_up, spawned))
+            await _in_thread(spawned.give_up, stoppable=False)
             raise
-        spawned.outcome()
+        except BaseException:
+            _now(spawned.give_up)
+            raise
         watcher = asyncio.create_task(self._watch(spawned))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        process = AsyncProcess(spawned, watcher)
-        await process._connect()
+        process._follow(watcher)
         return process
 
     async def _hear(self, spawned: Spawned) -> None:
@@ -291,27 +310,33 @@ class AsyncProcess:
     stdout: asyncio.StreamReader | None = None
     stderr: asyncio.StreamReader | None = None
 
-    def __init__(self, spawned: Spawned, watcher: asyncio.Task[None]) -> None:
-        self._spawned, self._watcher, self.pid = spawned, watcher, spawned.pid
+    def __init__(self, spawned: Spawned) -> None:
+        self._spawned, self.pid = spawned, spawned.pid
         self._transports: list[asyncio.ReadTransport] = []
 
     async def _connect(self) -> None:
-        loop, fds = asyncio.get_running_loop(), self._spawned.fds
+        loop, fds = asyncio.get_running_loop(), self._spawned.take_streams()
         if not fds:
-            raise SandboxError(self._spawned.box.ended or "the command could not start")
-        readers = []
-        for fd in [os.dup(fds[0])] if self._spawned.pty else fds[1:]:
-            readers.append(reader := asyncio.StreamReader())
-            file = open(fd, "rb", buffering=0)  # noqa: SIM115
-            self._transports.append(
-                (await loop.connect_read_pipe(partial(_Reading, reader), file))[0]
-            )
+            self._spawned.box.check()
+            raise SandboxError("the command could not start")
+        with ExitStack() as on_failure:
+            stdin = on_failure.enter_context(io.FileIO(fds[0], "w"))
+            sources = [os.dup(fds[0])] if self._spawned.pty else fds[1:]
+            outputs = [on_failure.enter_context(io.FileIO(fd)) for fd in sources]
+            readers = [asyncio.StreamReader() for _ in outputs]
+            for reader, file in zip(readers, outputs, strict=True):
+                reading, _ = await loop.connect_read_pipe(partial(_Reading, reader), file)
+                on_failure.callback(reading.close)
+                self._transports.append(reading)
+            protocol = asyncio.StreamReaderProtocol(asyncio.StreamReader())
+            writing, _ = await loop.connect_write_pipe(lambda: protocol, stdin)
+            on_failure.pop_all()
+        self.stdin = asyncio.StreamWriter(writing, protocol, None, loop)
         self.stdout, self.stderr = [*readers, None, None][:2]
-        protocol = asyncio.StreamReaderProtocol(asyncio.StreamReader())
-        file = open(fds[0], "wb", buffering=0)  # noqa: SIM115
-        transport, _ = await loop.connect_write_pipe(lambda: protocol, file)
-        self.stdin = asyncio.StreamWriter(transport, protocol, None, loop)
-        self._watcher.add_done_callback(lambda _: self.stdin.close())
+
+    def _follow(self, watcher: asyncio.Task[None]) -> None:
+        self._watcher = watcher
+        watcher.add_done_callback(lambda _: self.stdin.close())
 
     @property
     def result(self) -> Result[bytes] | None:

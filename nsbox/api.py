@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, overload
 
 import msgspec
 
-from nsbox import plan, runner
+from nsbox import interrupts, notices, plan, runner
 from nsbox.blueprint import PER_COMMAND, Blueprint
 from nsbox.errors import CommandError, PolicyError
 from nsbox.policy import layers
@@ -63,6 +62,7 @@ def run(
 ) -> Result[Any]: ...
 
 
+@interrupts.deferred
 def run(
     command: Command,
     *,
@@ -94,11 +94,10 @@ def run(
 
 
 def deliver(finished: runner.Finished, text: bool, check: bool) -> Result[Any]:
-    """Call it from a public function, whose caller gets the warning."""
     if finished.fallback:
-        warnings.warn(f"nsbox: {finished.fallback}", RuntimeWarning, stacklevel=3)
+        notices.warn(finished.fallback)
     if finished.alert:
-        raise_alarm(finished.alert)
+        notices.log(finished.alert, critical=True)
     result = as_text(finished.result) if text else finished.result
     if check and not result.ok:
         raise CommandError(result)
@@ -108,13 +107,6 @@ def deliver(finished: runner.Finished, text: bool, check: bool) -> Result[Any]:
 def as_text(result: Result[Any]) -> Result[Any]:
     stdout, stderr = (data.decode(errors="replace") for data in (result.stdout, result.stderr))
     return msgspec.structs.replace(result, stdout=stdout, stderr=stderr)
-
-
-def raise_alarm(alert: str) -> None:
-    """It reaches stderr unless the program has set up logging."""
-    import logging
-
-    logging.getLogger("nsbox").critical("nsbox: %s", alert)
 
 
 def own_settings(settings: dict[str, Any]) -> dict[str, Any]:

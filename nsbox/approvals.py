@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
-from nsbox import folders
+from nsbox import folders, interrupts
 from nsbox.errors import ApprovalError, PolicyError
 from nsbox.policy import values
 from nsbox.policy.layers import Effective
@@ -62,7 +62,7 @@ def check(
 
 
 def _answer(callback: Callable[[str], object], what: str) -> bool:
-    answer = callback(what)
+    answer = interrupts.allowed(callback, what)
     if hasattr(answer, "__await__"):  # which would count as a yes
         getattr(answer, "close", bool)()
         raise PolicyError("approve: expected a plain function, not an asynchronous one")

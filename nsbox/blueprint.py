@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from nsbox import approvals, client, folders, plan, state
+from nsbox import approvals, client, folders, interrupts, plan, state
 from nsbox.audit import preview, quarantine
 from nsbox.audit.log import Chain, Record, now
 from nsbox.errors import PolicyError, QuarantineError, SetupError
@@ -194,7 +194,7 @@ class Blueprint:
         """An event that the supervisor does not see. Returns the chain's new head."""
         record = Chain(self.log, sandbox_id, head).add(event, details)
         if self.on_event:
-            self.on_event(record)
+            interrupts.allowed(self.on_event, record)
         return str(record["event_id"])
 
     def link_violations(

@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Self
 
+from nsbox import forks, interrupts
 from nsbox.channel import Channel, close_all
-from nsbox.errors import OverlayError, SetupError, trying_to
+from nsbox.errors import OverlayError, SandboxError, SetupError, trying_to
 from nsbox.helper import Helper
 
 if TYPE_CHECKING:
@@ -20,6 +21,26 @@ if TYPE_CHECKING:
 _SWEEP_RETRY, _SWEEP_TRIES = 0.01, 200
 _LAST_WORDS = "result", "closed", "error", "no overlay"
 _CLOSE_PATIENCE = 10.0
+_START_PATIENCE = 120.0
+_FOR_EVER = -1
+AFTER_A_FORK = "a sandbox cannot be used after a fork"
+
+
+class _PrivateChannel(Channel):
+    """A channel that no fork inherits, as a copy would hide its end from the other side."""
+
+    def __init__(self, fd: int) -> None:
+        super().__init__(fd)
+        forks.close_in_children(self)
+
+    @classmethod
+    def pair(cls) -> tuple[Channel, Channel]:
+        with forks.lock:
+            return super().pair()
+
+    def close(self) -> None:
+        with forks.lock:
+            super().close()
 
 
 class Supervisor:
@@ -58,7 +79,7 @@ class Supervisor:
     def open_channel(self) -> Channel:
         """Raises ConnectionError if the supervisor has died."""
         self.facts()
-        ours, theirs = Channel.pair()
+        ours, theirs = _PrivateChannel.pair()
         try:
             self._helper.channel.send(None, [theirs.fileno()])
         except BaseException:
@@ -69,6 +90,8 @@ class Supervisor:
         return ours
 
     def _await_greeting(self) -> None:
+        if not interrupts.allowed(self._helper.channel.readable, _START_PATIENCE):
+            raise SetupError(f"the supervisor has not started within {_START_PATIENCE:.0f}s")
         try:
             (kind, content), _ = self._helper.channel.receive()
         except EOFError:
@@ -154,6 +177,7 @@ class Connection:
 
     def __init__(self, supervisor: Supervisor, channel: Channel) -> None:
         self._supervisor, self._channel = supervisor, channel
+        self._owner = os.getpid()
         self.on_event: Callable[[Any], object] | None = None
         self.may_have_run = True
         self.supervisor_died = False
@@ -185,7 +209,7 @@ class Connection:
 
     def ask(self, request: tuple[object, ...]) -> Connection:
         """Returns the channel for the answer."""
-        ours, theirs = Channel.pair()
+        ours, theirs = _PrivateChannel.pair()
         with closing(theirs):
             if not self.send(request, [theirs.fileno()]):
                 theirs.send(("error", ("the sandbox has ended", False)))
@@ -241,7 +265,12 @@ class Connection:
         return self._channel.fileno()
 
     def readable(self, within: float = 0) -> bool:
-        return self._channel.readable(within)
+        self._refuse_fork()
+        return interrupts.allowed(self._channel.readable, within)
+
+    def _refuse_fork(self) -> None:
+        if self._owner != os.getpid():
+            raise SandboxError(AFTER_A_FORK)
 
     def send(self, message: object, fds: Sequence[int] = ()) -> bool:
         """False if the other end has closed."""
@@ -252,6 +281,10 @@ class Connection:
         return True
 
     def receive(self) -> tuple[str, Any, list[int]]:
+        """Wait for the next message. An interrupt ends the wait, but never loses a message."""
+        self._refuse_fork()
+        if self.fileno() >= 0:
+            self.readable(_FOR_EVER)
         try:
             (kind, content), fds = self._channel.receive()
         except EOFError:
@@ -264,7 +297,7 @@ class Connection:
             message, self.may_have_run = content
             raise SetupError(message) if kind == "error" else OverlayError(message)
         if kind == "event" and self.on_event:
-            self.on_event(content)
+            interrupts.allowed(self.on_event, content)
         return kind, content, fds
 
     def signal(self, number: int, reach: str) -> None:

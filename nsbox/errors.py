@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
     from nsbox.result import Result
 
+_TAIL = 500  # how much of stderr a CommandError quotes
+
 
 class Error(Exception):
     """The base of every nsbox error. Its message is one printable line."""
@@ -43,18 +45,24 @@ class SandboxError(Error):
 
 
 class CommandError(Error):
-    """The command failed under `check=True`. `result` has its status and output."""
+    """The command failed under `check=True`. `result` has its status and all its output."""
 
     def __init__(self, result: Result[Any]) -> None:
         super().__init__(result)
         self.result = result
 
     def __str__(self) -> str:
-        return (
-            self.result.reason
-            or self.result.apply_error
-            or f"the command exited with status {self.result.exit_code}"
-        )
+        result = self.result
+        why = result.reason or result.apply_error
+        why = why or f"the command exited with status {result.exit_code}"
+        tail = _tail(result.stderr).removesuffix(f"nsbox: {why}").rstrip()
+        return f"{why}; its stderr ends: {printable(tail)}" if tail else why
+
+
+def _tail(stderr: bytes | str) -> str:
+    end = stderr[-_TAIL:]
+    text = (end if isinstance(end, str) else end.decode(errors="replace")).strip()
+    return f"...{text}" if text and len(stderr) > _TAIL else text
 
 
 class trying_to:

@@ -6,6 +6,7 @@ import fcntl
 import os
 import sys
 
+from nsbox import forks
 from nsbox.channel import Channel, close_all
 from nsbox.folders import PACKAGE
 from nsbox.linux.descriptors import memfd_create
@@ -31,6 +32,10 @@ class Helper:
         argv += ["-c", _BOOT.format(name), os.path.dirname(PACKAGE)]
         if "LD_LIBRARY_PATH" in os.environ:  # some interpreters cannot start without it
             env = {**env, "LD_LIBRARY_PATH": os.environ["LD_LIBRARY_PATH"]}
+        with forks.lock:  # a copy of the helper's end of the channel would hide its death
+            self._spawn(name, argv, env)
+
+    def _spawn(self, name: str, argv: list[str], env: Mapping[str, str]) -> None:
         self._log = open(memfd_create(f"nsbox-{name}"), "rb", buffering=0)  # noqa: SIM115
         try:
             self.channel, theirs = Channel.pair()

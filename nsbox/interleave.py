@@ -11,6 +11,7 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
 
+from nsbox import interrupts
 from nsbox.client import Connection
 from nsbox.errors import SetupError
 
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
 End = TypeVar("End")
 # Like `runner.steps`: it yields the connection of each command, and is sent the outcome.
 Run: TypeAlias = Generator[Connection, "wire.Outcome", End]
+
+
+def _poll(poller: select.poll, within: float | None) -> list[tuple[int, int]]:
+    return interrupts.allowed(poller.poll, None if within is None else within * 1000)
 
 
 class Interleaver(Generic[End]):
@@ -56,7 +61,7 @@ class Interleaver(Generic[End]):
         if also is not None:
             self._poller.register(also, select.POLLIN)
         try:
-            events = self._poller.poll(None if within is None else within * 1000)
+            events = _poll(self._poller, within)
         finally:
             if also is not None:
                 self._poller.unregister(also)
@@ -111,7 +116,7 @@ class Threads(Generic[End]):
             poller = select.poll()
             for fd in [self._news] if also is None else [self._news, also]:
                 poller.register(fd, select.POLLIN)
-            if self._news in dict(poller.poll(None if within is None else within * 1000)):
+            if self._news in dict(_poll(poller, within)):
                 os.eventfd_read(self._news)
         if not self._ends:
             return []

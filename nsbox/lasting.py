@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from nsbox import api, runner, verdict
+from nsbox import interrupts, notices, runner, verdict
 from nsbox.blueprint import Blueprint, new_id
-from nsbox.client import Connection
+from nsbox.client import AFTER_A_FORK, Connection
 from nsbox.errors import OverlayError, PolicyError, SandboxError, SetupError, trying_to
 from nsbox.linux import clock
 from nsbox.policy import values
@@ -39,10 +39,12 @@ class Lasting:
         self.blueprint = blueprint
         self.lock = threading.RLock()
         self.ended: str | None = None  # why it takes no more commands
+        self._details: list[str] = []  # on that, and on where its changes are
         self.last_commit: Commit | None = None  # once it has ended
         self._rolled_back: Settled | None = None
         self._owner, self._orders = os.getpid(), 0
         self._history: History | None = None
+        self._keep: str | None = None  # why its changes are withheld, should it end in order
         self._watching, self._since = False, clock.of_files()
         blueprint.supervisor()
         with ExitStack() as stack, trying_to("run the sandbox"):
@@ -100,34 +102,44 @@ class Lasting:
 
     def check(self) -> None:
         """Pass on the events so far. Raises SandboxError if the sandbox has ended."""
-        if self._owner != os.getpid():
-            raise SandboxError("a sandbox cannot be used after a fork")
-        with self.lock:
+        with self._locked():
             self._listen(until_closed=False)
             if self.ended:
-                raise SandboxError(self.ended)
+                raise SandboxError("; ".join([self.ended, *self._details]))
 
-    def _listen(self, until_closed: bool, keep: str | None = None) -> None:
-        """`keep`: why the changes are not to be applied, should the sandbox end in order."""
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a fork's copy, whose lock another thread may have been holding."""
+        return self._owner != os.getpid()
+
+    def _locked(self) -> threading.RLock:
+        if self.is_inherited:
+            raise SandboxError(AFTER_A_FORK)
+        return self.lock
+
+    def _listen(self, until_closed: bool) -> None:
         while not self.ended and (until_closed or self._box.readable()):
             try:
-                kind, content, _ = self._box.receive()
+                with interrupts.shielded():  # a sandbox that is closing has to be seen to its end
+                    kind, content, _ = self._box.receive()
             except SetupError as error:
                 self._conclude(f"the sandbox has failed: {error}", "its sandbox failed")
                 return
             if kind == "closed" and content["violation"]:
-                api.raise_alarm(content["alert"])
+                notices.log(content["alert"], critical=True)
                 what = content["violation"]["description"]
                 why = "its sandbox ended in a violation"
                 self._conclude(f"the sandbox was ended for a violation: {what}", why, content)
             elif kind == "closed":
                 expired = "the sandbox has reached the end of its lifetime"
-                self._conclude(expired if content["cause"] else CLOSED, keep, content)
+                self._conclude(expired if content["cause"] else CLOSED, self._keep, content)
 
     def _conclude(self, ended: str, keep: str | None, facts: Mapping[str, Any] = {}) -> None:
         self.ended = ended
         self._box.close()
-        warnings = list(facts.get("warnings", ()))
+        warnings, cause = list(facts.get("warnings", ())), self._details
+        if self._history:  # in case of an exception
+            self._details = [*cause, "if its changes are not applied, see `nsbox changes list`"]
         with trying_to("settle the stage's changes"), self._resources:
             settled = None
             if self._history:
@@ -140,19 +152,37 @@ class Lasting:
         warnings += self._of_virtualenvs(settled.changes if settled else [])
         self._rolled_back = settled if keep else None
         self.last_commit = _commit_of(settled, warnings, keep is not None and not self._live)
+        self._details = [*cause, *filter(None, [self._whereabouts(self.last_commit, keep)])]
+
+    def _whereabouts(self, commit: Commit, keep: str | None) -> str | None:
+        """Says where the changes of a sandbox that has ended are."""
+        workspace, mode = self.prepared.workspace, self.blueprint.policy.filesystem.workspace_mode
+        if commit.apply_error or not workspace:
+            return commit.apply_error
+        if mode == "discard":
+            return "its changes were discarded"
+        if keep and self._history:
+            return f"{workspace} is as of its last commit, and it had changed nothing since"
+        return f"its changes are in {workspace}"
 
     def close(self, keep: str | None = None) -> Commit:
         """Kill what still runs, and commit. With `keep`, withhold the changes for that reason."""
-        with self.lock:
-            if not self.ended and self._owner == os.getpid():
-                self._box.call_off()
-                self._listen(until_closed=True, keep=keep)
-            return self.last_commit or Commit([], None, [])
+        if not self.is_inherited:
+            with self.lock:
+                if not self.ended:
+                    self._keep = self._keep or keep
+                    self._details = [self._keep or "its block has ended, or close() was called"]
+                    self._box.call_off()
+                    self._listen(until_closed=True)
+        return self.last_commit or Commit([], None, [])
 
+    @interrupts.deferred
     def abandon(self) -> None:
         """Without waiting. The next run on its workspace finds the changes, and withholds them."""
-        if not self.ended and self._owner == os.getpid():
-            self.ended = CLOSED
+        if not self.ended and not self.is_inherited:
+            self.ended, self._details = CLOSED, ["it was dropped without close()"]
+            if self._history:
+                self._details.append("its changes are withheld; see `nsbox changes list`")
             self._box.close(wait=True)
             if self._history:
                 self._history.abandon()
@@ -173,13 +203,11 @@ class Lasting:
         return bool(self._history and not self._history.hold_at_once())
 
     def begin(self, order: wire.Order) -> Connection:
-        with self.lock, trying_to("send the command"):
+        with self._locked(), trying_to("send the command"):
             self.check()
             if self._history:
-                try:
+                with self._ending_if_unmounted():
                     self._history.hold()
-                finally:
-                    self._end_if_unmounted()
             if self._live:
                 self._live.refresh(may_write=not _only_reads(order))
             connection = self._box.ask(("order", order))
@@ -188,8 +216,10 @@ class Lasting:
 
     def end(self, connection: Connection, outcome: wire.Outcome | None) -> None:
         """With no outcome, it was cut off: its whole tree is killed first."""
+        if self.is_inherited:
+            return
         connection.close(wait=outcome is None)
-        with self.lock:
+        with self.lock, interrupts.shielded():
             violation = outcome is not None and outcome["ended_by"] == "violation"
             self._listen(until_closed=violation or connection.supervisor_died)
             idle = outcome and outcome["idle_after"] == self._orders and not self.ended
@@ -268,23 +298,20 @@ class Lasting:
 
     @contextmanager
     def _staged(self, action: str) -> Iterator[History]:
-        with self.lock, trying_to(f"work on the stage for the {action}"):
+        with self._locked(), trying_to(f"work on the stage for the {action}"):
             self.check()
             if self._history is None:
                 raise PolicyError(
                     f"{action} needs a workspace in the mode rw, copy, live or discard"
                 )
-            history = self._history
-            try:
-                yield history
-            finally:
-                self._end_if_unmounted()
+            with self._ending_if_unmounted():
+                yield self._history
 
     @contextmanager
     def _snapshots(self, action: str) -> Iterator[Timeline]:
         """Those of a live workspace, which work while commands run."""
         assert self._live
-        with self.lock, trying_to(f"work on the snapshots for the {action}"):
+        with self._locked(), trying_to(f"work on the snapshots for the {action}"):
             self.check()
             yield self._live.timeline
 
@@ -329,10 +356,16 @@ class Lasting:
 
         return virtualenvs.warnings(self.blueprint.policy, changes, self._since)
 
-    def _end_if_unmounted(self) -> None:
+    @contextmanager
+    def _ending_if_unmounted(self) -> Iterator[None]:
         """A failure between the two mounts leaves no workspace to go on with."""
-        if self._history and not self._history.mounted:
-            self.close(keep="its sandbox could not mount the workspace again")
+        try:
+            yield
+        except BaseException as error:
+            if self._history and not self._history.mounted:
+                cause = printable(str(error)) or type(error).__name__
+                self.close(keep=f"its sandbox could not mount the workspace again ({cause})")
+            raise
 
     def _unmount(self, kill: bool) -> None:
         kind, holders = self._ask("unmount", kill)

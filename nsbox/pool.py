@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from typing import Any, Self
 
-from nsbox import api, plan, reserve, runner
+from nsbox import api, interrupts, plan, reserve, runner
 from nsbox.api import Approve, Command, OnEvent
 from nsbox.blueprint import Blueprint
 from nsbox.errors import PolicyError, SandboxError, trying_to
@@ -29,6 +29,7 @@ class Pool:
     `nsbox.run`. Safe to use from many threads.
     """
 
+    @interrupts.deferred
     def __init__(
         self,
         size: int | None = None,
@@ -55,6 +56,7 @@ class Pool:
             supervisor.facts()
             if stock := self._shelf.stock(supervisor, prepared, blueprint.request(prepared)):
                 stock.fill()
+        interrupts.undoing(self, Pool.close)
 
     def __enter__(self) -> Self:
         return self
@@ -62,12 +64,14 @@ class Pool:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    @interrupts.deferred
     def close(self) -> None:
         """End the sandboxes that were not used. Runs in progress go on."""
         if self._owner == os.getpid():
             self._shelf.close(wait=True)
         self._owner = None
 
+    @interrupts.deferred
     def run(
         self,
         command: Command,
@@ -81,6 +85,7 @@ class Pool:
         front = runner.Front(api.as_bytes("input", input))
         return api.deliver(runner.drive(self._steps(command, front, settings), front), text, check)
 
+    @interrupts.deferred
     def map(
         self,
         commands: Iterable[Command],
@@ -92,10 +97,7 @@ class Pool:
         """Run the commands, `size` at a time, and return their results in the same order."""
         if isinstance(commands, str | bytes):
             raise PolicyError("commands: expected a list of commands, not one string")
-        waiting = (
-            _numbered(index, self._steps(command, runner.Front(), settings))
-            for index, command in enumerate(commands)
-        )
+        waiting = enumerate(commands)
         results: dict[int, Result[Any]] = {}
         files = self._blueprint.policy.filesystem
         # Applying changes waits for the other runs on that workspace, which this thread attends.
@@ -105,8 +107,8 @@ class Pool:
         running = Threads() if discards else Interleaver()
         with closing(running):
             while True:
-                while len(running) < most and (run := next(waiting, None)):
-                    running.add(run)
+                while len(running) < most and (job := interrupts.allowed(next, waiting, None)):
+                    running.add(_numbered(job[0], self._steps(job[1], runner.Front(), settings)))
                 if not running:
                     return [results[index] for index in range(len(results))]
                 for index, finished in running.wait():

@@ -16,8 +16,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, Self
 
-from nsbox import api, plan
-from nsbox.errors import PolicyError, SetupError
+from nsbox import api, interrupts, plan
+from nsbox.channel import close_all
+from nsbox.client import AFTER_A_FORK
+from nsbox.errors import PolicyError, SandboxError, SetupError
 from nsbox.lasting import Lasting
 from nsbox.result import Result
 
@@ -59,6 +61,21 @@ class Spawned:
     @property
     def is_over(self) -> bool:
         return self.result is not None or self._failure is not None
+
+    @property
+    def has_started(self) -> bool:
+        """Whether its streams have arrived, or it is known that they never will."""
+        return bool(self.fds) or self.is_over
+
+    def take_streams(self) -> list[int]:
+        fds, self.fds = self.fds, []
+        return fds
+
+    def give_up(self) -> None:
+        """Kill a command whose handle will never reach the program."""
+        close_all(self.fds)
+        if not self.is_over:
+            self.box.end(self.connection, None)
 
     def outcome(self) -> Result[bytes] | None:
         if self._failure:
@@ -140,10 +157,8 @@ class Process:
         self._lock = threading.Lock()
         self._input: memoryview | None = None  # these two are for `communicate`
         self._output: dict[int, bytearray] = {}
-        while not (spawned.fds or spawned.is_over):
-            spawned.hear()
         spawned.outcome()
-        self.pid, fds = spawned.pid, spawned.fds or [os.open(os.devnull, os.O_WRONLY)]
+        self.pid, fds = spawned.pid, spawned.take_streams() or [os.open(os.devnull, os.O_WRONLY)]
         self.stdin = self._wrap(io.FileIO(fds[0], "w"))
         if spawned.pty:
             self.stdout = self._wrap(io.BufferedReader(_Terminal(os.dup(fds[0]))))
@@ -165,13 +180,20 @@ class Process:
     def __enter__(self) -> Self:
         return self
 
+    @interrupts.deferred
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error:
             self.kill()
         for stream in filter(None, (self.stdin, self.stdout, self.stderr)):
             with suppress(OSError):
                 stream.close()
-        self.wait()
+        if self._spawned.box.is_inherited:
+            return
+        try:
+            self.wait()
+        except BaseException:
+            self.kill()  # nothing of the block may outlive it
+            raise
 
     @property
     def result(self) -> Result[Any] | None:
@@ -185,6 +207,8 @@ class Process:
         return None if result is None else result.exit_code
 
     def _is_running(self) -> bool:
+        if self._spawned.box.is_inherited and not self._spawned.is_over:
+            raise SandboxError(AFTER_A_FORK)
         if self._lock.acquire(blocking=False):  # or another thread is listening
             try:
                 while not self._spawned.is_over and self._spawned.connection.readable():
@@ -193,10 +217,12 @@ class Process:
                 self._lock.release()
         return not self._spawned.is_over
 
+    @interrupts.deferred
     def poll(self) -> int | None:
         self._is_running()
         return self.returncode
 
+    @interrupts.deferred
     def wait(self, timeout: float | None = None) -> int:
         """Raises subprocess.TimeoutExpired after `timeout` seconds, and leaves it running."""
         deadline = _Deadline(timeout)
@@ -206,6 +232,7 @@ class Process:
                 self._spawned.connection.readable(within=pause)
         return code
 
+    @interrupts.deferred
     def communicate(
         self, input: bytes | str | None = None, timeout: float | None = None
     ) -> tuple[Any, Any]:
@@ -237,7 +264,7 @@ class Process:
                     poller.register(fd, select.POLLIN)
             if not self.stdin.closed:
                 poller.register(self.stdin, select.POLLOUT)
-            poller.poll(1000 * min(deadline.left() or _PAUSE, _PAUSE))
+            interrupts.allowed(poller.poll, 1000 * min(deadline.left() or _PAUSE, _PAUSE))
         result = self._spawned.outcome()
         assert result
         stdout = bytes(self._output.get(1, result.stdout))

@@ -7,12 +7,11 @@ sequence serves a blocking call, asyncio, and many runs in one thread.
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from nsbox import reserve, state, verdict
+from nsbox import interrupts, notices, reserve, state, verdict
 from nsbox.audit import quarantine
 from nsbox.blueprint import Blueprint, new_id
 from nsbox.client import Connection
@@ -20,7 +19,6 @@ from nsbox.errors import OverlayError, SetupError, trying_to
 from nsbox.linux import clock
 from nsbox.plan import Prepared, shares
 from nsbox.result import Result
-from nsbox.text import printable
 
 if TYPE_CHECKING:
     from nsbox import wire
@@ -69,7 +67,7 @@ class Front:
 
     def warn(self, message: str) -> None:
         """The same for what a program has to hear before its command starts."""
-        warnings.warn(f"nsbox: {printable(message)}", RuntimeWarning, stacklevel=1)
+        notices.warn(message)
 
 
 class Finished(NamedTuple):
@@ -85,6 +83,7 @@ def execute(blueprint: Blueprint, argv: list[bytes], front: Front) -> Finished:
     return drive(steps(blueprint, argv, front), front)
 
 
+@interrupts.deferred
 def drive(run: Steps, front: Front) -> Finished:
     try:
         connection = next(run)
@@ -179,6 +178,18 @@ def _with_git(
     return None, stack.enter_context(closing(Outside(policy, user)))
 
 
+class _Cleanup(ExitStack):
+    """Does nothing in a fork, which may unwind a copy of a run that its parent goes on with."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._owner = os.getpid()
+
+    def __exit__(self, *error: Any) -> None:
+        if self._owner == os.getpid():
+            super().__exit__(*error)
+
+
 class _Run:
     def __init__(
         self,
@@ -190,13 +201,13 @@ class _Run:
     ) -> None:
         self._blueprint, self._argv, self._front = blueprint, argv, front
         self._own, self._shelf = own, shelf
-        self._id = ""
+        self._id, self._owner = "", os.getpid()
 
     def steps(self) -> Steps:
         blueprint, front = self._blueprint, self._front
         supervisor, began = blueprint.supervisor(), clock.of_files()
         blueprint.admit(front.ask)
-        with ExitStack() as stack:
+        with _Cleanup() as stack:
             transaction = live = None
             if known := (self._shelf or reserve.recent).unchanged(blueprint):
                 prepared, request = known
@@ -210,6 +221,7 @@ class _Run:
             order = blueprint.order(prepared, self._argv, front.stdio(), self._own)
             shelf = self._shelf or (reserve.recent if prepared.plan["shares_nothing"] else None)
             stock = shelf.stock(supervisor, prepared, request) if shelf and front.captures else None
+            interrupts.check()
             outcome = (yield from self._use_prepared(stock, order)) if stock else None
             if outcome is None:
                 try:
@@ -276,6 +288,7 @@ class _Run:
             live.start(self._id, order["about"])
         try:
             stage = transaction.begin(self._id) if transaction else None
+            interrupts.check()
             plan: wire.Plan = {**request["plan"], "id": self._id, "stage": stage}
             parent = blueprint.policy.resources.cgroup_parent
             connection = Connection.to_new({**request, "plan": plan, "order": order}, parent)
@@ -283,7 +296,7 @@ class _Run:
             with connection:
                 return (yield connection)
         except BaseException as error:
-            if transaction:
+            if transaction and self._owner == os.getpid():
                 ran = connection and (connection.may_have_run or not isinstance(error, SetupError))
                 transaction.abort(started=bool(ran))
             raise

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import warnings
 import weakref
 from typing import Any, Literal, Self, overload
 
-from nsbox import api, lasting, plan, runner
+from nsbox import api, interrupts, lasting, plan, runner
 from nsbox.api import Approve, Command, OnEvent
 from nsbox.blueprint import Blueprint
 from nsbox.errors import PolicyError
+from nsbox.notices import warn
 from nsbox.policy import layers, values
 from nsbox.process import Process, Spawned
 from nsbox.result import Change, Commit, Result
@@ -33,6 +33,7 @@ class Sandbox:
     After `lifetime` it ends by itself. Safe to use from many threads.
     """
 
+    @interrupts.deferred
     def __init__(
         self,
         *,
@@ -43,19 +44,22 @@ class Sandbox:
         **settings: Any,
     ) -> None:
         blueprint = Blueprint(layers.resolve(settings), tool, approve, on_event)
-        self._box = lasting.Lasting(blueprint, runner.Front(), lifetime)
+        started = lasting.Lasting(blueprint, runner.Front(), lifetime)
+        self._box = interrupts.undoing(started, lasting.Lasting.close)
         self._spawned: list[Process] = []  # dropping a handle must not kill its server
         self.id = self._box.id
         weakref.finalize(self, self._box.abandon)
         for message in self._box.warnings:
-            warnings.warn(f"nsbox: {message}", RuntimeWarning, stacklevel=2)
+            warn(message)
 
     def __enter__(self) -> Self:
         return self
 
+    @interrupts.deferred
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         report(self._close(why_keep(error)), error)
 
+    @interrupts.deferred
     def close(self) -> Commit:
         """Kill what still runs, and commit. Calling it again returns the same."""
         return self._close(None)
@@ -66,9 +70,12 @@ class Sandbox:
         return commit
 
     def _prune(self) -> None:
-        with self._box.lock:
+        if self._box.is_inherited:
+            return
+        with self._box.lock, interrupts.shielded():
             self._spawned = [each for each in self._spawned if each._is_running()]
 
+    @interrupts.deferred
     def run(
         self,
         command: Command,
@@ -88,6 +95,7 @@ class Sandbox:
             self._prune()
         return api.deliver(runner.drive(self._box.steps(order), front), text, check)
 
+    @interrupts.deferred
     def spawn(
         self,
         command: Command,
@@ -102,16 +110,26 @@ class Sandbox:
         Its streams are pipes, or with `pty` a terminal. With `capture` its output goes to its
         result instead, so that nobody has to read it meanwhile.
         """
-        process = Process(Spawned(self._box, command, pty, capture, settings), text)
+        self._prune()
+        spawned = Spawned(self._box, command, pty, capture, settings)
+        try:
+            while not spawned.has_started:
+                spawned.hear()
+            interrupts.check()
+            process = Process(spawned, text)
+        except BaseException:
+            spawned.give_up()
+            raise
         with self._box.lock:
-            self._prune()
             self._spawned.append(process)
         return process
 
+    @interrupts.deferred
     def read_file(self, path: Path, *, limit: int | str = READ_LIMIT) -> bytes:
         """A regular file, as a command would see it. Raises OSError, as for one over `limit`."""
         return self._transfer("read", path, b"", read_limit(limit))
 
+    @interrupts.deferred
     def write_file(self, path: Path, data: bytes | str) -> None:
         """Write a regular file as a command would, making its folders. Raises OSError."""
         data = api.as_bytes("data", data)
@@ -130,10 +148,12 @@ class Sandbox:
     @overload
     def diff(self, *, text: Literal[True]) -> str: ...
 
+    @interrupts.deferred
     def diff(self, *, text: bool = False) -> list[Change] | str:
         """The workspace's changes since the last commit: a list, or with `text` a unified diff."""
         return self._box.diff(text)
 
+    @interrupts.deferred
     def checkpoint(self, *, kill: bool = False) -> int:
         """Save the workspace as it is, and return a mark for `rollback`.
 
@@ -142,10 +162,12 @@ class Sandbox:
         """
         return self._box.checkpoint(kill)
 
+    @interrupts.deferred
     def rollback(self, mark: int | None = None, *, kill: bool = False) -> None:
         """Return the workspace to a checkpoint, or with no mark to the last commit."""
         self._box.rollback(mark, kill)
 
+    @interrupts.deferred
     def commit(self, *, kill: bool = False) -> Commit:
         """Apply the changes to the real folder, and drop the checkpoints."""
         return self._box.commit(kill)
@@ -170,4 +192,4 @@ def report(commit: Commit, error: BaseException | None) -> None:
     if commit.apply_error and isinstance(error, Exception | KeyboardInterrupt):
         error.add_note(f"nsbox: {commit.apply_error}")
     elif commit.apply_error:
-        warnings.warn(f"nsbox: {commit.apply_error}", RuntimeWarning, stacklevel=3)
+        warn(commit.apply_error)

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
-from nsbox import state
+from nsbox import interrupts, notices, state
 from nsbox.audit.log import now
 from nsbox.errors import PolicyError, SetupError
 from nsbox.policy.values import expected
 from nsbox.result import Change
 from nsbox.workspace import pending
-from nsbox.workspace.locks import Locks
+from nsbox.workspace.locks import Locks, waiting_to_apply
 from nsbox.workspace.main import perform
 from nsbox.workspace.settled import Settled
 from nsbox.workspace.store import ChangeSet
@@ -40,7 +40,7 @@ class History:
         self._ask_unmount, self._ask_mount = unmount, mount
         self._checkpoints: dict[int, ChangeSet] = {}
         self._latest: str | None = None  # the snapshot that the stage is most like
-        self._marks = itertools.count(1)
+        self._last_mark = 0
         self._held, self._seen = True, self._work.locks.generation()
         self.mounted = True
         self.release()
@@ -64,7 +64,7 @@ class History:
         if self._held or not self._transaction.overlay:
             return True
         locks = self._work.locks
-        if locks.mount(self._workspace, patience=0):
+        if locks.try_mount(self._workspace):
             self._held = locks.generation() == self._seen
             if not self._held:
                 locks.unmount(self._workspace)
@@ -72,16 +72,20 @@ class History:
 
     def hold(self) -> None:
         if not self.hold_at_once():
-            self._unmount(kill=False)
-            self._mount(self._transaction.resume())
+            self._remount(False, self._transaction.resume)
         if self._transaction.overlay and (outside := self._transaction.outside):
             outside.refresh()
 
-    def _unmount(self, kill: bool) -> None:
-        if self._transaction.overlay:
+    def _remount(self, kill: bool, work: Callable[[], Stage]) -> None:
+        if self._transaction.overlay and not self._held:
             self._work.locks.mount(self._workspace)
+        with interrupts.shielded():
+            self._unmount(kill)
+            self._mount(work())
+
+    def _unmount(self, kill: bool) -> None:
         try:
-            self.mounted = False  # an interrupt leaves no way to know
+            self.mounted = False  # a forced interrupt leaves no way to know
             self._ask_unmount(kill)
         except Exception as error:
             self.mounted = not isinstance(error, SetupError | OSError)
@@ -97,8 +101,7 @@ class History:
 
     def _step(self, kill: bool, work: Callable[[], Stage]) -> None:
         was_idle = not self._held
-        self._unmount(kill)
-        self._mount(work())
+        self._remount(kill, work)
         if was_idle:
             self.release()
 
@@ -115,19 +118,22 @@ class History:
         return [Change(path, kind, False) for path, kind in sorted(found)], text
 
     def checkpoint(self, kill: bool) -> int:
-        mark, failure = next(self._marks), None
+        mark = self._last_mark + 1
+        failures: list[BaseException] = []
 
         def save() -> Stage:
-            nonlocal failure
             try:
                 self._checkpoints[mark] = self._snapshot(mark)
+                self._last_mark = mark
             except OSError as error:
-                failure = SetupError(f"cannot save a checkpoint: {error.strerror}")
+                failures.append(SetupError(f"cannot save a checkpoint: {error.strerror}"))
+            except BaseException as error:  # a snapshot only reads the stage, which is unharmed
+                failures.append(error)
             return self._transaction.resume()
 
         self._step(kill, save)
-        if failure:
-            raise failure
+        if failures:
+            raise failures.pop()
         return mark
 
     def _snapshot(self, mark: int) -> ChangeSet:
@@ -145,6 +151,7 @@ class History:
                 outside.checkpoint(mark)
         except BaseException:
             saved.drop()
+            self._owner.disown(set_id)
             raise
         self._latest = folder
         return saved
@@ -182,12 +189,21 @@ class History:
         if self._transaction.changes.discard:
             raise PolicyError("a workspace in the mode discard is never committed")
         settled, locks = Settled([]), self._work.locks
+        interrupted: list[BaseException] = []
+        explain = partial(notices.log, waiting_to_apply(self._workspace))
 
         def apply() -> Stage:
             nonlocal settled
             # If the changes were queued, the next overlay would not show them.
             locks.unmount(self._workspace)
-            with locks.applying(self._workspace, pending.PATIENCE, lambda: None) as free:
+            with ExitStack() as stack:
+                try:
+                    with interrupts.shielded(False):  # nothing has changed yet
+                        turn = locks.applying(self._workspace, pending.PATIENCE, explain)
+                        free = stack.enter_context(turn)
+                except BaseException as error:
+                    interrupted.append(error)
+                    free = False
                 if free:
                     self._work.news.clear()
                     settled = self._transaction.settle(violation=False)
@@ -198,6 +214,8 @@ class History:
             return self._transaction.resume()
 
         self._step(kill, apply)
+        if interrupted:
+            raise interrupted.pop()
         return settled
 
     def close(self, keep: str | None, evidence: bool) -> Settled:
