@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import re
 import stat
 import sys
-from fnmatch import fnmatchcase
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from nsbox.workspace import (
@@ -25,6 +24,7 @@ from nsbox.workspace import (
 from nsbox.workspace.epochs import Epochs
 from nsbox.workspace.folder import Folder, ancestors, join
 from nsbox.workspace.gitjournal import Journal
+from nsbox.workspace.patterns import Patterns
 from nsbox.workspace.store import ChangeSet, Step
 
 # Besides the standard library: what nsbox imports, or what that and Python try to.
@@ -92,45 +92,41 @@ def _keep_repositories_whole(journal: Journal, changes: ChangeSet) -> None:
 
 def _hold_dangers(steps: list[Step], stage: Folder, host: Folder, changes: ChangeSet) -> list[Step]:
     git = _Git(stage, host)
-    patterns = [(pattern.split("/"), "it is protected") for pattern in changes.protected]
-    patterns += [
-        (glob.escape(p).split("/"), "git runs or includes it") for p in _run_by_git(steps, host)
+    guarded = [
+        (Patterns(paths, is_literal), why)
+        for paths, is_literal, why in [
+            (changes.protected, False, "it is protected"),
+            (list(_run_by_git(steps, host)), True, "git runs or includes it"),
+        ]
+        if paths
     ]
 
     def reason(step: Step) -> str | None:
         if not step.path or (step.action == "finish" and not step.kind):
             return None
-        # A link above a protected path would choose its content as well.
-        link = bool(patterns) and step.action == "put" and _is_link(stage, step.path)
-        for pattern, why in patterns:
-            if _matches(step.path.split("/"), pattern, link):
+        for patterns, why in guarded:
+            if patterns.covers(step.path):
+                return why
+            # A link above a protected path would choose its content as well.
+            if step.action == "put" and patterns.leads_on(step.path) and _is_link(stage, step.path):
                 return why
         if step.action == "put" and _shadows_a_module(step.path, changes.import_folders, stage):
             return "nsbox or its caller could import it"
         return git.danger(step) if step.action in ("put", "mkdir") else None
 
-    judged = [
-        s._replace(hold=", and ".join(filter(None, [reason(s), s.hold])) or None) for s in steps
-    ]
-    return _keep_sources_of_moves(judged, stage)
+    def judged(step: Step) -> Step:
+        if not (why := reason(step)):
+            return step
+        return step.held(f"{why}, and {step.hold}" if step.hold else why)
 
-
-def _matches(parts: list[str], pattern: list[str], or_above: bool) -> bool:
-    """Whether the path is at or below one that matches. `**` is any number of folders."""
-    for index, wanted in enumerate(pattern):
-        if wanted == "**":
-            rest = pattern[index + 1 :]
-            return any(_matches(parts[at:], rest, False) for at in range(index, len(parts)))
-        if index == len(parts):
-            return or_above
-        if not fnmatchcase(parts[index], wanted):
-            return False
-    return True
+    return _keep_sources_of_moves(list(map(judged, steps)), stage)
 
 
 def _run_by_git(steps: list[Step], host: Folder) -> set[str]:
     """For every working tree that holds a change, or holds the workspace."""
-    folders = {above for step in steps if step.kind for above in ancestors(step.path)}
+    folders: set[str] = set()
+    for step in (step for step in steps if step.kind):
+        folders.update(takewhile(lambda above: above not in folders, ancestors(step.path)))
     tops = [os.path.join(host.path, folder) for folder in folders]
     tops += map(str, Path(host.path).parents if folders else ())
     named = (path for top in tops for path in gitpaths.run_by_git(top))
@@ -142,6 +138,8 @@ def _keep_sources_of_moves(steps: list[Step], stage: Folder) -> list[Step]:
     """If a moved file is withheld at its new place, it must not vanish from its old one."""
     held = (stage.stat(step.path) for step in steps if step.action == "put" and step.hold)
     moved = {(info.st_size, info.st_mtime_ns) for info in held if info}  # a move keeps both
+    if not moved:
+        return steps
 
     def is_source(step: Step) -> bool:
         return (
@@ -171,9 +169,13 @@ class _Git:
     def __init__(self, stage: Folder, host: Folder) -> None:
         self._stage, self._host = stage, host
         self._is_repository = cache(lambda folder: gitdirs.is_repository(folder, stage, host))
+        self._outside: set[str] = set()  # the folders that are known to be in no git folder
 
     def danger(self, step: Step) -> str | None:
         path = step.path
+        folder, _, name = path.rpartition("/")
+        if folder in self._outside and name.lower() != ".git":
+            return None
         parts = path.lower().split("/")
         if parts[-1] == ".git" and step.action == "put":
             return None if self._points_inside(path, "gitdir: ") else "it redirects git"
@@ -184,6 +186,7 @@ class _Git:
                 (each for each in [*ancestors(path)][::-1] if self._is_repository(each)), None
             )
             if bare is None:
+                self._outside.add(folder)
                 return None
             inside = parts[len(bare.split("/")) if bare else 0 :]
             if step.kind == "added" and len(inside) == 1 and inside[0] in _MARKERS:

@@ -43,6 +43,10 @@ class Step(NamedTuple):
     mode: int | None = None  # these two are for finishing a folder
     mtime: int | None = None
 
+    def held(self, why: str | None) -> Step:
+        """Most steps stay as they are, and making a new one for each would take long."""
+        return self if why == self.hold else self._replace(hold=why)
+
 
 def signature(info: os.stat_result | None) -> list[int] | None:
     """Not the ctime, which changes when a step removes another name of the same file."""

@@ -22,19 +22,24 @@ from nsbox.workspace.gitlive import trees
 from nsbox.workspace.gitlive.disarm import identity
 from nsbox.workspace.gitlive.runs import Run
 from nsbox.workspace.gitlive.side import RefusedError, Side
+from nsbox.workspace.patterns import names_of
 
 _RECORD = "sentry.json"
 
 
 def matches(side: Side, pattern: str) -> Iterator[tuple[str, list[str]]]:
     """The paths that match. Also each link on the way to one, with the rest of the pattern."""
-    pending = [("", [part for part in pattern.split("/") if part not in ("", ".")])]
+    parts, pending = names_of(pattern), [("", 0)]
+    seen = set()  # with several `**`, there are many ways to one folder
     while pending:
-        folder, parts = pending.pop()
-        if not parts:
+        if (place := pending.pop()) in seen:
+            continue
+        seen.add(place)
+        folder, index = place
+        if index == len(parts):
             yield folder, []
             continue
-        wanted, rest = parts[0], parts[1:]
+        wanted, rest = parts[index], parts[index + 1 :]
         try:
             names = side.names(folder)
         except PermissionError:
@@ -42,13 +47,13 @@ def matches(side: Side, pattern: str) -> Iterator[tuple[str, list[str]]]:
             is_ours = os.access(os.path.join(side.path, folder), os.R_OK | os.X_OK)
             names = side.names(folder) if is_ours else {}
         if wanted == "**":
-            pending.append((folder, rest or ["*"]))
+            pending.append((folder, index + 1))
             below = (name for name, is_folder in names.items() if is_folder and name != ".git")
-            pending += [(join(folder, name), parts) for name in below if rest]
+            pending += [(join(folder, name), index) for name in below]
             continue
         for name in (name for name in names if fnmatchcase(name, wanted)):
             if names[name] or not rest:
-                pending.append((join(folder, name), rest))
+                pending.append((join(folder, name), index + 1))
             elif (info := side.stat(path := join(folder, name))) and stat.S_ISLNK(info.st_mode):
                 yield path, rest
 
@@ -61,11 +66,12 @@ class Sentry:
         # By path: whether git obeys it, what its mount is on, and the name of its approved copy.
         self._paths: dict[str, dict[str, Any]] = saved.get("paths", {})
         self._patterns: list[str] = saved.get("patterns", [])
-        self._matched: list[str] = saved.get("matched", [])  # from the start on
+        self._matched: set[str] = set(saved.get("matched", []))  # from the start on
 
     def save(self) -> None:
         if self._paths or self._patterns:
-            record = {"paths": self._paths, "patterns": self._patterns, "matched": self._matched}
+            matched = sorted(self._matched)
+            record = {"paths": self._paths, "patterns": self._patterns, "matched": matched}
             state.save(self._record, record)
 
     def watched(self) -> list[str]:
@@ -92,17 +98,18 @@ class Sentry:
         """Returns the paths to make read-only, and the links that must stay as they are."""
         self._patterns.append(pattern)
         found: tuple[list[str], list[str]] = [], []
-        pending, top = [pattern], self._side.path
+        pending, known, top = [pattern], set(self._patterns), self._side.path
         for each in pending:  # which grows
             for path, rest in matches(self._side, each):
-                self._matched.append(path)
+                self._matched.add(path)
                 (found[1] if rest else found[0]).append(path)
                 real = os.path.realpath(os.path.join(top, path))
                 if real.startswith(f"{top}/") and not rest:
                     self.guard(real[len(top) + 1 :], by_git=False)
                 elif real.startswith(f"{top}/"):
                     further = "/".join([glob.escape(real[len(top) + 1 :]), *rest])
-                    if further not in self._patterns:
+                    if further not in known:
+                        known.add(further)
                         self._patterns.append(further)
                         pending.append(further)
         return found

@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Collection, Mapping
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from nsbox.workspace.patterns import Patterns
 from nsbox.workspace.undo.entries import SKIPPED, Entry, ancestors, has_tree, is_folder, split
 from nsbox.workspace.undo.trees import Difference, Trees
 
@@ -64,6 +64,7 @@ def plan(
     homes = {split(d.path)[0] for d in differences if _is_git(d.path) and d.new and not d.old}
     homes -= {split(path)[0] for path in sources if _is_git(path)}
     result = Plan([], {}, {}, {}, {each.path for each in differences})
+    patterns = Patterns(suspect)
     passed: bytes | None = None  # what lies below this is not looked at
     for path, want, have, kind in differences:
         if passed is not None and path.startswith(passed):
@@ -90,7 +91,7 @@ def plan(
             result.left[path] = SKIPPED[have.skipped]
         elif want and kind and _is_unvetted(trees, path, want, target, vetted):
             result.left[path] = _UNVETTED
-        elif want and kind and _is_planted(trees, path, want, vetted, suspect):
+        elif want and kind and _is_planted(trees, path, want, vetted, patterns):
             result.left[path] = _PROTECTED
         else:
             back = {"added": "deleted", "deleted": "added"}.get(kind or "", kind)
@@ -140,31 +141,15 @@ def _is_unvetted(trees: Trees, path: bytes, want: Entry, target: bytes, vetted: 
     return trusted is None or trusted.content != want.content
 
 
-def _is_planted(
-    trees: Trees, path: bytes, want: Entry, vetted: bytes, suspect: Collection[str]
-) -> bool:
+def _is_planted(trees: Trees, path: bytes, want: Entry, vetted: bytes, suspect: Patterns) -> bool:
     """A snapshot that was taken during a run can hold what was taken out when that ended."""
-    parts, is_link = os.fsdecode(path).split("/"), stat.S_ISLNK(want.mode)
-    patterns = ([part for part in each.split("/") if part not in ("", ".")] for each in suspect)
-    if not any(_leads_to(parts, pattern, is_link) for pattern in patterns):
+    name = os.fsdecode(path)
+    if not (suspect.covers(name) or (stat.S_ISLNK(want.mode) and suspect.leads_on(name))):
         return False
     trusted = trees.find(vetted, path)
     if is_folder(want):  # its entries are judged one by one
         return not is_folder(trusted)
     return trusted is None or (trusted.mode, trusted.content) != (want.mode, want.content)
-
-
-def _leads_to(parts: list[str], pattern: list[str], is_link: bool) -> bool:
-    """Whether the path is at or below one that matches, or is a link on the way to one."""
-    for index, wanted in enumerate(pattern):
-        if index == len(parts):
-            return is_link
-        if wanted == "**":
-            rest = pattern[index + 1 :]
-            return any(_leads_to(parts[at:], rest, is_link) for at in range(index, len(parts)))
-        if not fnmatchcase(parts[index], wanted):
-            return False
-    return True
 
 
 def _without_needed_folders(result: Plan) -> Plan:
