@@ -13,6 +13,7 @@ from nsbox.blueprint import PER_COMMAND, Blueprint
 from nsbox.errors import CommandError, PolicyError
 from nsbox.policy import layers
 from nsbox.result import Result
+from nsbox.verdict import decoded
 
 Argument = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Command = Argument | Sequence[Argument]
@@ -98,14 +99,15 @@ def deliver(finished: runner.Finished, text: bool, check: bool) -> Result[Any]:
         notices.warn(finished.fallback)
     if finished.alert:
         notices.log(finished.alert, critical=True)
-    result = as_text(finished.result) if text else finished.result
+    result = as_text(finished.result, consume=True) if text else finished.result
     if check and not result.ok:
         raise CommandError(result)
     return result
 
 
-def as_text(result: Result[Any]) -> Result[Any]:
-    stdout, stderr = (data.decode(errors="replace") for data in (result.stdout, result.stderr))
+def as_text(result: Result[Any], consume: bool = False) -> Result[Any]:
+    """With `consume`, `result` loses its output, whose memory is freed as it is decoded."""
+    stdout, stderr = (decoded(result, name, consume) for name in ("stdout", "stderr"))
     return msgspec.structs.replace(result, stdout=stdout, stderr=stderr)
 
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import codecs
+import io
 import os
 import signal
 from typing import TYPE_CHECKING, Any
 
-from nsbox import endings, hints, text
+import msgspec
+
+from nsbox import endings, hints, spool, text
 from nsbox.plan import missing, network, system
 from nsbox.policy.model import SETTINGS
 from nsbox.result import Result, Usage, Violation
@@ -134,3 +138,18 @@ def judge(
         changes=settled.changes if settled else [],
         apply_error=apply_error,
     )
+
+
+def decoded(result: Result[bytes], stream: str, consume: bool) -> str:
+    """Return a stream as text. With `consume`, a large one is taken out of `result`."""
+    data: bytes = getattr(result, stream)
+    if not consume or len(data) <= spool.LARGE:
+        return data.decode(errors="replace")
+    source = io.BytesIO(data)
+    msgspec.structs.force_setattr(result, stream, b"")
+    del data
+    pieces = [piece for _, piece in spool.take_from_end(source)]
+    decoder, whole = codecs.getincrementaldecoder("utf-8")("replace"), ""
+    while pieces:
+        whole += decoder.decode(pieces.pop(), final=not pieces)  # it grows in place, unlike a join
+    return whole

@@ -151,7 +151,7 @@ class Plan(TypedDict):
 
 class Stdio(TypedDict):
     streams: list[Stream]
-    input: bytes
+    input: bytes  # in the supervisor a large one is a `Spool`
     terminal: tuple[bytes | None, bytes] | None  # struct termios, struct winsize
 
 

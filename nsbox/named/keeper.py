@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import io
 import os
 import select
 import signal
@@ -22,6 +23,7 @@ from nsbox.lasting import Lasting
 from nsbox.linux import process
 from nsbox.named import remote
 from nsbox.plan import shares
+from nsbox.spool import LARGE, Spool
 
 if TYPE_CHECKING:
     from nsbox import wire
@@ -180,9 +182,10 @@ class _Keeper:
         box = self.box
         if tty and "timeout" not in box.blueprint.effective.asked:
             own = box.without_timeout() | own
-        finished = runner.drive(box.steps(box.order(argv, stdio, own)), _Proxy(caller))
+        proxy = _Proxy(caller)
+        finished = runner.drive(box.steps(box.order(argv, stdio, own)), proxy)
         fields = msgspec.to_builtins(finished.result, builtin_types=[bytes])
-        caller.send(("result", fields))
+        caller.send(("result", fields | proxy.spools))
         pipes = caller.receive()[1]  # which a background process may still be writing to
         try:
             box.discard(pipes)
@@ -195,6 +198,13 @@ class _Proxy(runner.Front):
 
     def __init__(self, caller: Channel) -> None:
         self._caller = caller
+        self.spools: dict[str, Spool] = {}  # the large streams, of which the outcome keeps the end
+
+    def _set_aside(self, outcome: dict[str, Any]) -> None:
+        for name in "stdout", "stderr":
+            if len(outcome[name]) > LARGE:
+                whole, outcome[name] = io.BytesIO(outcome[name]), outcome[name][-LARGE:]
+                self.spools[name] = Spool.moved_from(whole)
 
     def attend(self, connection: runner.Line) -> wire.Outcome:
         poller = select.poll()
@@ -206,6 +216,7 @@ class _Proxy(runner.Front):
                 continue
             kind, content, fds = connection.receive()
             if kind == "result":
+                self._set_aside(content)
                 outcome: wire.Outcome = content
                 return outcome
             try:

@@ -219,7 +219,7 @@ class Box:
     def _on_caller(self) -> None:
         try:
             with step("hear the caller"):
-                message, fds = self._caller.receive()
+                message, fds = self._caller.receive_spooled()
         except EOFError:
             self._on_hang_up()
         else:

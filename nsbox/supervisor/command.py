@@ -19,6 +19,7 @@ from nsbox.cgroups.group import Cgroup
 from nsbox.channel import Channel, close_all
 from nsbox.errors import SetupError
 from nsbox.launcher import trees
+from nsbox.spool import LARGE
 from nsbox.supervisor import polling, remedies
 from nsbox.supervisor.loop import Scope
 from nsbox.supervisor.meter import Meter
@@ -281,8 +282,8 @@ class Command:
             "ended_by": self.ended_by or late,
             "exec_status": 0,
             "exec_error": "",
-            "stdout": streams.output[1],  # type: ignore[typeddict-item]  # marshal makes it bytes
-            "stderr": streams.output[2],  # type: ignore[typeddict-item]
+            "stdout": b"",  # only the answer has these two, so that nothing keeps them
+            "stderr": b"",
             "hit": [name for name in hit if hit[name]],
             "tmpfs": {},
             "usage": self._padded(usage | meter.usage()),
@@ -327,5 +328,5 @@ class Command:
         self._listener.close()
         placed = (op[2] for op in self._box.plan["root"] if op[0] == "file" and self._alone)
         given = self.order["stdio"]["input"] if self.order else b""
-        held = sum(map(len, [*placed, given, *self.streams.output.values()]))
-        self._box.loop.discard(_OWN_SIZE + held)
+        copies = 2 * min(len(given), LARGE)  # in the order and in `streams`
+        self._box.loop.discard(_OWN_SIZE + copies + sum(map(len, placed)))

@@ -19,10 +19,11 @@ from nsbox.supervisor.box import Box, explain
 from nsbox.supervisor.command import KILL_DEADLINE, Command
 from nsbox.supervisor.outbox import Outbox
 from nsbox.supervisor.remedies import step
-from nsbox.supervisor.streams import CAPTURING
+from nsbox.supervisor.streams import CAPTURING, drop_input
 
 if TYPE_CHECKING:
     from nsbox import wire
+    from nsbox.spool import Spool
 
 _BUSY = 1.0  # while commands come this often, the next one's process is made ahead
 _REMOVAL_RETRY, _REMOVAL_TRIES = 0.05, 20
@@ -79,6 +80,7 @@ class Lasting(Box):
         try:
             return self._prepare(order["stdio"], order["task"])
         except (OSError, SetupError) as error:
+            drop_input(order)
             outbox.send(("error", (explain(error), False)))
             outbox.close(then=lambda: None)
             return None
@@ -113,6 +115,7 @@ class Lasting(Box):
         self._forget(command)
         if order and outbox and channel:
             if not command.was_spare:  # which another command may have killed
+                drop_input(order)
                 outbox.send(("error", (why, False)))
                 outbox.close(then=lambda: None)
             elif again := self._prepare_for(order, outbox):
@@ -136,11 +139,13 @@ class Lasting(Box):
         command.record_end()
         idle = command.is_gone() and self._is_idle(apart_from=command)
         command.outcome["idle_after"] = self._orders if idle else None
-        self._send(command, ("result", command.outcome))
+        self._send(command, ("result", {**command.outcome, **command.streams.take_output()}))
         self.discard(command.streams.release())
         command.when_gone(partial(self._forget, command))
 
     def _send(self, command: Command, answer: tuple[str, Any]) -> None:
+        if command.order:
+            drop_input(command.order)
         if outbox := command.hang_up():
             outbox.send(answer)
             outbox.close(then=lambda: None)
@@ -233,18 +238,22 @@ class Lasting(Box):
         self.settle("closed", cause)
 
     def _conclude(self, kind: str, content: Any) -> None:
-        output: dict[str, bytes] = {}
+        outputs: dict[Command, dict[str, Spool]] = {}
         why = "the sandbox has been closed" if kind == "closed" else content[0]
         for command in self.commands.values():
             if command.outbox and command.outcome:
                 command.record_end()
-                output = command.streams.captured()
-                self._send(command, ("result", command.outcome))
+                outputs[command] = command.streams.take_output()
+        # Before the answers, as a caller frees the output that it reads.
+        last = next(reversed(outputs.values()), {})
+        self.witness.destroyed(last, **({} if kind == "closed" else {"error": why}))
+        for command in self.commands.values():
+            if command.outcome and command in outputs:
+                self._send(command, ("result", {**command.outcome, **outputs[command]}))
             self._send(command, ("error", (why, command.may_have_run)))
         for channel in *self._asking, *self._awaiting, *self._unheard():
             self._reply(channel, ("error", (why, False)))
         close_all(list(self._discarding))
-        self.witness.destroyed(output, **({} if kind == "closed" else {"error": why}))
         if kind == "closed":
             content = {"cause": content, "violation": self._violation, "alert": self.witness.alert}
             content |= {"warnings": self.witness.warnings, "chain_head": self.witness.chain.head}
@@ -255,7 +264,7 @@ class Lasting(Box):
         found = []
         with suppress(EOFError, OSError):
             while self._caller.readable(0):
-                message, fds = self._caller.receive()
+                message, fds = self._caller.receive_spooled()
                 found += [] if message[0] == "discard" else [Channel(fds.pop())]
                 close_all(fds)
         return found

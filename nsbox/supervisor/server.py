@@ -31,7 +31,7 @@ class _Request:
     def _on_plan(self) -> None:
         try:
             with step("take the request"):
-                box = self._make_box(self._caller.receive()[0])
+                box = self._make_box(self._caller.receive_spooled()[0])
         except Exception as error:  # one run's fault must not end the others
             with suppress(OSError):
                 self._caller.send(("error", (explain(error), False)), wait=False)

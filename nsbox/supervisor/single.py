@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nsbox.supervisor.box import Box
 from nsbox.supervisor.command import Command
-from nsbox.supervisor.streams import CAPTURING
+from nsbox.supervisor.streams import CAPTURING, drop_input
 
 if TYPE_CHECKING:
     from nsbox import wire
@@ -97,12 +97,14 @@ class Single(Box):
         super()._finish()
 
     def _conclude(self, kind: str, content: Any) -> None:
-        output = self._command.streams.captured() if self._command else {}
+        output = self._command.streams.take_output() if self._command else {}
+        if order := self._command.order if self._command else self._request["order"]:
+            drop_input(order)
         if kind == "result":
             assert self._command
             self._command.record_end(defer=True)
             self.witness.destroyed(output)
-            content["chain_head"] = self.witness.chain.head
+            content = {**content, **output, "chain_head": self.witness.chain.head}
         else:
             self.witness.destroyed(output, error=content[0])
         self.outbox.send((kind, content))

@@ -7,11 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from nsbox.channel import close_all
+from nsbox.spool import Spool
 from nsbox.supervisor.identity import Identity
 from nsbox.supervisor.loop import Scope
 
 if TYPE_CHECKING:
-    from nsbox.wire import Stdio
+    from nsbox.wire import Order, Stdio
 
 _CHUNK = 1 << 16
 _LARGEST_PIPE = 1 << 20
@@ -20,14 +21,22 @@ _LARGEST_PIPE = 1 << 20
 CAPTURING: Stdio = {"streams": ["buffer"] * 3, "input": b"", "terminal": None}
 
 
+def drop_input(order: Order) -> None:
+    """Give back the memory of an order that has been answered."""
+    given: bytes | Spool = order["stdio"]["input"]
+    if isinstance(given, Spool):
+        given.free_before(len(given))  # a fork of the caller may have the memfd too
+        given.close()
+
+
 class Streams:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._max_output: int | None = None
         self._ends: dict[int, int] = {}  # ours, by stream
         self._buffered: dict[int, int] = {}  # those of them that the caller does not take
-        self._input = memoryview(b"")
-        self.output = {1: bytearray(), 2: bytearray()}
+        self._input, self._fed = Spool(), 0
+        self._output = {1: Spool(), 2: Spool()}
         self.truncated = False
 
     def open(self, stdio: Stdio, identity: Identity) -> tuple[list[int], list[int | None]]:
@@ -49,7 +58,9 @@ class Streams:
         return pipes, wiring
 
     def attach(self, stdio: Stdio, max_output: int | None) -> None:
-        self._input, self._max_output = memoryview(stdio["input"]), max_output
+        given: bytes | Spool = stdio["input"]
+        self._input = given if isinstance(given, Spool) else Spool(given)
+        self._max_output = max_output
         for stream, kind in enumerate(stdio["streams"]):
             if kind != "buffer":
                 continue
@@ -67,8 +78,10 @@ class Streams:
         """The ends for the caller, in the streams' order."""
         return [self._ends.pop(stream) for stream in sorted(self._ends)]
 
-    def captured(self) -> dict[str, bytes]:
-        return {"stdout": bytes(self.output[1]), "stderr": bytes(self.output[2])}
+    def take_output(self) -> dict[str, Spool]:
+        """Its memory is given back when the last reference to it goes."""
+        taken, self._output = self._output, {1: Spool(), 2: Spool()}
+        return {"stdout": taken[1], "stderr": taken[2]}
 
     def release(self) -> list[int]:
         """After the command's end: the pipes that a background process can still write to."""
@@ -80,7 +93,7 @@ class Streams:
 
     def drain(self) -> None:
         """Take what is in the pipes now. An end of file might never come."""
-        for stream in self.output:
+        for stream in self._output:
             for _ in range(_LARGEST_PIPE // _CHUNK + 1):
                 if stream not in self._buffered or not self._capture(stream):
                     break
@@ -92,12 +105,16 @@ class Streams:
 
     def _feed(self) -> None:
         try:
-            self._input = self._input[os.write(self._buffered[0], self._input[:_CHUNK]) :]
+            self._fed += os.write(self._buffered[0], self._input.read_at(self._fed, _CHUNK))
         except BlockingIOError:
             return
         except BrokenPipeError:
-            self._input = self._input[:0]
-        if not self._input:
+            self._close(0)
+            return
+        # Until the command has read some of it, another process may have to take the order.
+        if self._fed > _LARGEST_PIPE:
+            self._input.free_before(self._fed)
+        if self._fed >= len(self._input):
             self._close(0)
 
     def _on_readable(self, stream: int) -> None:
@@ -110,9 +127,9 @@ class Streams:
             return False
         if not chunk:
             self._close(stream)
-        kept = self.output[stream]
+        kept = self._output[stream]
         room = len(chunk) if self._max_output is None else self._max_output - len(kept)
-        kept += chunk[:room]
+        kept.append(chunk[:room])
         self.truncated |= len(chunk) > room
         return bool(chunk)
 

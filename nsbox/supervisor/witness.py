@@ -10,13 +10,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from nsbox import endings
 from nsbox.audit import preview, quarantine
 from nsbox.audit.log import Chain, Record, now
 from nsbox.errors import SetupError
 from nsbox.linux.descriptors import memfd_create
+from nsbox.spool import LARGE, Spool
 from nsbox.supervisor.remedies import step
 from nsbox.text import printable
 
@@ -181,17 +182,29 @@ class Witness:
             raise SetupError("there is no state folder")
         return self._spec["quarantine"]
 
-    def destroyed(self, output: dict[str, bytes], **details: Any) -> None:
+    def destroyed(self, output: dict[str, Spool], **details: Any) -> None:
         if self._trace:
             with self.leniently():
                 self.record("SANDBOX_DESTROYED", lifetime=time.monotonic() - self._began, **details)
         if self.alert:
             with self.leniently("cannot quarantine the run: "):
                 trace = "".join(f"{json.dumps(record)}\n" for record in self._trace).encode()
-                files = {"events.jsonl": trace, **output}
+                files = {
+                    "events.jsonl": trace,
+                    **{name: _view(each) for name, each in output.items()},
+                }
                 quarantine.add_evidence(self._quarantine(), self._plan["id"], files)
         if self._marker is not None:
             os.close(self._marker)
+
+
+def _view(spool: Spool) -> bytes:
+    """Return its content for writing to a file, without a copy if it is large."""
+    if len(spool) <= LARGE:
+        return spool.read_at(0, LARGE)
+    import mmap
+
+    return cast(bytes, mmap.mmap(spool.fileno(), len(spool), prot=mmap.PROT_READ))
 
 
 def _syslog(address: str, alert: str) -> None:
