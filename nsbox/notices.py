@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import sys
 import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
 
 from nsbox.folders import PACKAGE
 from nsbox.text import printable
+
+# Takes the place of the log, in a thread that works for another process.
+recipient: ContextVar[Callable[[str], object] | None] = ContextVar("recipient", default=None)
 
 
 def warn(message: str) -> None:
@@ -19,6 +24,9 @@ def warn(message: str) -> None:
 
 def log(message: str, critical: bool = False) -> None:
     """Log a warning or worse. It reaches stderr unless the program has set up logging."""
+    if not critical and (send := recipient.get()):
+        send(message)
+        return
     import logging
 
     level = logging.CRITICAL if critical else logging.WARNING

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from unittest import mock
 
 import psutil
 import pytest
@@ -25,6 +26,7 @@ from support import (
 )
 
 import nsbox
+from nsbox import notices
 from nsbox.batch.jobs import OWN_SETTINGS
 from nsbox.linux import kernelfs
 from nsbox.workspace.locks import Locks
@@ -203,7 +205,9 @@ def test_a_run_that_waits_for_changes_to_be_applied_holds_up_no_other(
         with nsbox.Pool(2, workspace_mode="discard", **shared) as pool:
             return [result.ok for result in pool.map(commands)]
 
-    def let_them_end():
+    def let_them_end(notice):
+        if "before applying" not in notice:
+            return
         (gates / "second").touch()
         eventually(lambda: audit("--event", "SANDBOX_EXITED"))
         (gates / "first").touch()
@@ -212,8 +216,9 @@ def test_a_run_that_waits_for_changes_to_be_applied_holds_up_no_other(
         oks = threads.submit(run)
         eventually(lambda: len(audit("--event", "SANDBOX_ENTERED")) == 2)
         with (
+            mock.patch.object(notices, "log", let_them_end),
             closing(Locks(str(state / "changes"))) as locks,
-            locks.applying(str(workspace), 30, let_them_end) as free,
+            locks.applying(str(workspace), 30) as free,
         ):
             assert free
         assert oks.result(PATIENCE) == [True] * 3

@@ -543,7 +543,7 @@ def test_reflinks_are_used(workspace, undo, monkeypatch):
 
 def test_a_long_snapshot_says_so(workspace, monkeypatch):
     said = []
-    monkeypatch.setattr(snapshot, "PATIENCE", -1)
+    monkeypatch.setattr(snapshot, "EXPLAIN_AFTER", -1)
     timeline(workspace, said.append).close()
     assert len(said) == 1
     assert said[0].startswith(f"taking a snapshot of {workspace}")

@@ -59,7 +59,9 @@ def start(
 
 def _stop(name: str, commit: bool) -> dict[str, Any]:
     with closing(remote.Remote(name, "stop", commit)) as sandbox:
-        outcome: dict[str, Any] = sandbox.receive()[1]
+        while (message := sandbox.receive())[0] != "done":
+            pass
+        outcome: dict[str, Any] = message[1]
         sandbox.await_hang_up()
     for change in outcome["changes"]:
         change |= as_text("path", os.fsencode(change["path"]))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from nsbox import programs, state
+from nsbox import forks, programs, state, waiting
 from nsbox.audit.log import now
 from nsbox.errors import PolicyError, SetupError
 from nsbox.images import etc, listing
@@ -121,12 +121,12 @@ class Draft:
 
 @contextmanager
 def _flock(path: str, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        fcntl.flock(fd, operation)
+    with forks.Descriptor(path, os.O_RDONLY) as file:
+        if operation & fcntl.LOCK_NB:
+            fcntl.flock(file, operation)
+        else:
+            waiting.flock(file, operation, "changing the stored images")
         yield
-    finally:
-        os.close(fd)
 
 
 @contextmanager

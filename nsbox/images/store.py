@@ -16,11 +16,11 @@ import fcntl
 import hashlib
 import os
 import re
-from typing import BinaryIO, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import msgspec
 
-from nsbox import folders, state, text
+from nsbox import folders, forks, state, text, waiting
 from nsbox.errors import PolicyError, SetupError
 
 FORMAT = b"1\n"
@@ -59,7 +59,7 @@ class Image(msgspec.Struct, frozen=True):
     folder: str
     description: Description
     document: bytes  # image.json
-    hold: BinaryIO
+    hold: forks.Descriptor
 
     @property
     def label(self) -> str:
@@ -160,15 +160,18 @@ class Store:
 
     def _hold(self, name: str, version: Version) -> Image | None:
         folder = self.folder_of(version.digest)
+        path = f"{folder}/image.json"
         try:
-            hold = open(f"{folder}/image.json", "rb", buffering=0)  # noqa: SIM115
+            hold = forks.Descriptor(path, os.O_RDONLY)
         except FileNotFoundError:
             return None
         try:
-            fcntl.flock(hold, fcntl.LOCK_SH)
-            if not os.path.samestat(os.fstat(hold.fileno()), os.stat(hold.name)):
+            waiting.flock(hold, fcntl.LOCK_SH, f"removing or repairing the image {name}")
+            if not os.path.samestat(os.fstat(hold.fileno()), os.stat(path)):
                 raise FileNotFoundError
-            if digest_of(document := hold.read()) != version.digest:
+            with open(hold.fileno(), "rb", closefd=False) as file:
+                document = file.read()
+            if digest_of(document) != version.digest:
                 raise _damaged(name, "it was changed")
             description = msgspec.json.decode(document, type=Description)
         except BaseException as error:

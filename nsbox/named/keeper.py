@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from nsbox import client, runner, state
+from nsbox import client, notices, runner, state
 from nsbox.audit.log import is_at
 from nsbox.blueprint import Blueprint
 from nsbox.channel import Channel, close_all
@@ -154,6 +154,11 @@ class _Keeper:
                 thread.start()
 
     def _answer(self, caller: Channel) -> None:
+        def forward(message: str) -> None:
+            with suppress(OSError):
+                caller.send(("notice", message))
+
+        notices.recipient.set(forward)
         with suppress(EOFError, OSError):
             try:
                 (protocol, request, *arguments), _ = caller.receive()

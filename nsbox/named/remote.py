@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from nsbox import errors, state
+from nsbox import errors, notices, state
 from nsbox.channel import Channel
 from nsbox.errors import PolicyError, SandboxError, SetupError
 
@@ -85,6 +85,8 @@ class Remote:
             raise SetupError(f"the keeper of {self._name} has gone, or refused this user") from None
         if kind == "error":
             raise getattr(errors, content[0])(content[1])
+        if kind == "notice":
+            notices.log(content)
         return kind, content, fds
 
     def signal(self, number: int, reach: str) -> None:

@@ -6,10 +6,11 @@ import math
 import os
 import resource
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
+from nsbox import forks
 from nsbox.errors import PolicyError, SetupError, trying_to
 from nsbox.linux import calls, kernelfs
 from nsbox.linux.process import NAMESPACES
@@ -42,7 +43,7 @@ class Prepared(NamedTuple):
     workspace: str | None
     secrets: list[str]  # the values of variables, which no log may hold
     stamp: tuple[object, ...] | None  # of what its mounts show, if they can be made ahead of a run
-    hold: BinaryIO | None  # on the image, to be closed when the sandbox is gone
+    hold: forks.Descriptor | None  # on the image, to be closed when the sandbox is gone
     urgent: Sequence[str] = ()  # those of the warnings that come too late in a result
     hints: tuple[str, ...] = ()  # for a command that fails
 

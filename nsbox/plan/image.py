@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
+from nsbox import forks
 from nsbox.errors import PolicyError
 from nsbox.images.store import Image, Store
 from nsbox.plan import system
@@ -19,7 +20,7 @@ class Chosen(NamedTuple):
     env: dict[str, str]  # over nsbox's defaults, and under the user's
     cwd: str | None  # unless there is a workspace
     label: str  # NAME@sha256:..., for Result.enforced and the audit log
-    hold: BinaryIO  # keeps the image from being removed until it is closed
+    hold: forks.Descriptor  # keeps the image from being removed until it is closed
 
 
 def choose(effective: Effective) -> Chosen | None:

@@ -9,12 +9,12 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from nsbox.linux.mounts import NODEV, NOSUID, RDONLY
 from nsbox.linux.paths import read_regular
 from nsbox.plan import paths
+from nsbox.properties import cached_property
 
 if TYPE_CHECKING:
     from nsbox.wire import Op, Opener

@@ -10,11 +10,12 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from nsbox.audit.log import now
 from nsbox.linux import seccomp
+from nsbox.properties import cached_property
 from nsbox.supervisor import response
 from nsbox.supervisor.loop import Scope
 from nsbox.supervisor.witness import Witness

@@ -9,7 +9,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, TypeVar
 
 from nsbox import client, folders, plan, runner
@@ -21,6 +21,7 @@ from nsbox.policy import model, network_modes
 from nsbox.policy.layers import Effective
 from nsbox.policy.model import SETTINGS
 from nsbox.policy.values import Share, Tmpfs
+from nsbox.properties import cached_property
 from nsbox.result import Result
 from nsbox.verify import interpreter
 from nsbox.verify.checks import Failed, only_if

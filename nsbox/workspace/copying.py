@@ -10,6 +10,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
+from nsbox import interrupts
 from nsbox.launcher.quota import RESERVE
 from nsbox.workspace.folder import Folder, is_dir, join
 
@@ -205,6 +206,8 @@ class Comparer:
 class TreeCopy:
     """Copies trees from one folder to another, keeping hard links and skipping what it cannot."""
 
+    is_interruptible = False
+
     def __init__(self, source: Folder, target: Folder, owners: Owners | None) -> None:
         self._source, self._target, self._owners = source, target, owners
         self._first_names: dict[tuple[int, int], str] = {}
@@ -216,6 +219,8 @@ class TreeCopy:
         """`new` is created unless it is "", the target itself. Folders in `empty` are left so."""
         pending, folders = [(old, new, info)], []
         while pending:
+            if self.is_interruptible:
+                interrupts.check()
             old, new, info = pending.pop()
             try:
                 children = self._source.entries(old) if is_dir(info) and old not in empty else {}

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import os
 import time
-from functools import cached_property
 
 from nsbox import state
+from nsbox.properties import cached_property
 from nsbox.workspace import listing
 from nsbox.workspace.folder import Folder, ancestors, is_dir, join
 from nsbox.workspace.listing import Listed, Listing

@@ -6,16 +6,15 @@ import dataclasses
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import TYPE_CHECKING
 
-from nsbox import interrupts, notices, state
+from nsbox import interrupts, state
 from nsbox.audit.log import now
 from nsbox.errors import PolicyError, SetupError
 from nsbox.policy.values import expected
 from nsbox.result import Change
 from nsbox.workspace import pending
-from nsbox.workspace.locks import Locks, waiting_to_apply
+from nsbox.workspace.locks import Locks
 from nsbox.workspace.main import perform
 from nsbox.workspace.settled import Settled
 from nsbox.workspace.store import ChangeSet
@@ -190,7 +189,6 @@ class History:
             raise PolicyError("a workspace in the mode discard is never committed")
         settled, locks = Settled([]), self._work.locks
         interrupted: list[BaseException] = []
-        explain = partial(notices.log, waiting_to_apply(self._workspace))
 
         def apply() -> Stage:
             nonlocal settled
@@ -199,7 +197,7 @@ class History:
             with ExitStack() as stack:
                 try:
                     with interrupts.shielded(False):  # nothing has changed yet
-                        turn = locks.applying(self._workspace, pending.PATIENCE, explain)
+                        turn = locks.applying(self._workspace, pending.PATIENCE)
                         free = stack.enter_context(turn)
                 except BaseException as error:
                     interrupted.append(error)

@@ -10,7 +10,7 @@ import fcntl
 import os
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
@@ -30,10 +30,6 @@ def _byte(*key: str) -> int:
 def _parents(folder: str) -> Iterator[str]:
     while folder != "/":
         yield (folder := os.path.dirname(folder))
-
-
-def waiting_to_apply(folder: str) -> str:
-    return f"waiting for another run on {folder} to end before applying changes"
 
 
 class Locks:
@@ -118,11 +114,11 @@ class Locks:
         self._claim("mounted", folder, fcntl.F_UNLCK)
 
     @contextmanager
-    def applying(self, folder: str, patience: float, on_wait: Callable[[], None]) -> Iterator[bool]:
+    def applying(self, folder: str, patience: float) -> Iterator[bool]:
         """Yields whether the folder came free in time. New runs wait meanwhile, so it can."""
         try:
             self._claim("waiting", folder)
-            if free := self._await_turn(folder, patience, on_wait):
+            if free := self._await_turn(folder, patience):
                 stamp = max(time.time_ns(), self.generation() + 10**9)  # for a coarse file system
                 os.utime(self.fd, ns=(stamp, stamp))
             yield free
@@ -130,14 +126,16 @@ class Locks:
             for role in "applying", "waiting":
                 self._claim(role, folder, fcntl.F_UNLCK)
 
-    def _await_turn(self, folder: str, patience: float, on_wait: Callable[[], None]) -> bool:
+    def _await_turn(self, folder: str, patience: float) -> bool:
         wait, told = waiting.Wait(f"applying changes to {folder}"), False
         while True:
             if self._rival("mounted", folder) is not None:
                 if wait.elapsed >= patience:
                     return False
                 if not told and (told := wait.elapsed > waiting.EXPLAIN_AFTER):
-                    on_wait()
+                    notices.log(
+                        f"waiting for another run on {folder} to end before applying changes"
+                    )
                 waiting.pause()
             elif self._claim_alone("applying", ("applying", "mounted"), folder):
                 return True

@@ -126,8 +126,7 @@ class Pending:
 
     def apply(self, changes: ChangeSet, patience: float, force: bool = False) -> str | None:
         """Apply a saved journal after any earlier ones. Returns why it has to wait, if so."""
-        message = f"waiting for another run on {changes.workspace} to end before applying changes"
-        with self.locks.applying(changes.workspace, patience, lambda: self.say(message)) as free:
+        with self.locks.applying(changes.workspace, patience) as free:
             if not free:
                 return BUSY
             if changes.id == self.mine:

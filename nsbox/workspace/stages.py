@@ -49,6 +49,7 @@ def prepare(changes: ChangeSet, left_empty: list[str]) -> tuple[int, int]:
         time.sleep(0.001)
     with Folder(changes.workspace) as host, Folder(changes.files) as stage:
         copy = TreeCopy(host, stage, owners.to_stage(changes))
+        copy.is_interruptible = True
         copy.copy("", "", top, left_empty)
     copied = {"inodes": copy.inodes, "folders": copy.folders}
     state.save(os.path.join(changes.folder, "copied.json"), copied)

@@ -9,8 +9,8 @@ import hashlib
 import os
 import re
 from collections import defaultdict
-from functools import cached_property
 
+from nsbox.properties import cached_property
 from nsbox.workspace import gitindex
 from nsbox.workspace.gitlive.checkout import Changes, Checkout, digest
 from nsbox.workspace.gitlive.side import Side

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from nsbox import state
+from nsbox import forks, state, waiting
 from nsbox.workspace.folder import remove_tree
 from nsbox.workspace.gitlive import trees
 from nsbox.workspace.gitlive.side import Side
@@ -43,11 +43,14 @@ class Run:
         self.kept = state.path_of(f"git/kept/{self.id}")
         if not id:
             state.make_private(self.folder)
-        self._fd = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        self._held = forks.Descriptor(self.folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            fcntl.flock(self._fd, fcntl.LOCK_EX | (fcntl.LOCK_NB if id else 0))
-        except OSError:
-            os.close(self._fd)
+            if id:
+                fcntl.flock(self._held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            else:
+                waiting.flock(self._held, fcntl.LOCK_EX, "looking for killed runs")
+        except BaseException:
+            self._held.close()
             raise
         self._lock = threading.Lock()
         self._told: set[str] = set()
@@ -66,7 +69,7 @@ class Run:
             try:
                 record = state.load(os.path.join(run.folder, _RECORD))
             except FileNotFoundError:  # its sandbox never started, or all is done
-                is_old = time.time() - os.fstat(run._fd).st_mtime > _SETTING_UP
+                is_old = time.time() - os.fstat(run._held.fileno()).st_mtime > _SETTING_UP
                 run.close(remove=is_old)
             except BaseException:
                 run.close(remove=False)
@@ -81,10 +84,10 @@ class Run:
         try:
             if remove:
                 with suppress(FileNotFoundError):
-                    os.unlink(_RECORD, dir_fd=self._fd)
+                    os.unlink(_RECORD, dir_fd=self._held.fileno())
                 remove_tree(self.folder)
         finally:
-            os.close(self._fd)
+            self._held.close()
 
     def subfolder(self, name: str) -> str:
         state.make_private(path := os.path.join(self.folder, name))

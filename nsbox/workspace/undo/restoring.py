@@ -11,10 +11,10 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
 
 from nsbox import state
 from nsbox.linux.paths import open_beneath
+from nsbox.properties import cached_property
 from nsbox.workspace import copying
 from nsbox.workspace.undo.entries import Entry, ancestors, has_tree, is_folder, join, split
 from nsbox.workspace.undo.planning import DRAFT, Plan, Step

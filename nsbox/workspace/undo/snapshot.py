@@ -10,13 +10,14 @@ from collections import Counter
 from contextlib import suppress
 from typing import NamedTuple
 
-from nsbox import text
+from nsbox import interrupts, text
+from nsbox.waiting import EXPLAIN_AFTER
 from nsbox.workspace.syncing import boot
 from nsbox.workspace.undo.entries import LARGEST, Entry, ancestors, join, shown, split
 from nsbox.workspace.undo.looking import RECENT, names
 from nsbox.workspace.undo.objects import BLOCK, UNCOUNTED, NoRoom
 from nsbox.workspace.undo.reader import Reader
-from nsbox.workspace.undo.store import PATIENCE, Index, Store
+from nsbox.workspace.undo.store import Index, Store
 from nsbox.workspace.undo.trees import Tree
 from nsbox.workspace.undo.walk import Walk
 
@@ -43,15 +44,18 @@ def _megabytes(size: int) -> str:
 class _Taking:
     def __init__(self, store: Store, reader: Reader, limit: int | None, whole: bool) -> None:
         self._store, self._reader, self._limit, self._whole = store, reader, limit, whole
-        self._tell_at = time.monotonic() + PATIENCE
+        self._slow_at, self._has_said = time.monotonic() + EXPLAIN_AFTER, False
         self._old = self._trusted_index()
         self._walk = Walk(reader, store.workspace, self._old.listings, self._old.saved, self._tick)
         self._largest = LARGEST
         self._no_room: str | None = None
 
     def _tick(self) -> None:
-        if time.monotonic() > self._tell_at:
-            self._tell_at = float("inf")
+        if time.monotonic() < self._slow_at:
+            return
+        interrupts.check()  # a snapshot that is cut short harms nothing
+        if not self._has_said:
+            self._has_said = True
             later = "" if self._old.snapshot else "; later ones save only what has changed"
             self._store.say(f"taking a snapshot of {self._store.workspace} for undo{later}")
 

@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
 
-from nsbox import state
+from nsbox import state, waiting
 from nsbox.digest import sha256
 from nsbox.errors import SetupError
 from nsbox.linux.paths import birth_time
@@ -30,7 +30,6 @@ from nsbox.workspace.undo.objects import Objects
 from nsbox.workspace.undo.trees import Trees
 
 FORMAT = 1
-PATIENCE = 1.0  # seconds, after which a wait is explained
 _ABOUT = "store.json"
 _ORPHANS_STAY = 30 * 24 * 3600
 
@@ -71,14 +70,9 @@ class Store:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """For a snapshot or a restore. No command runs under it."""
-        tell_at = time.monotonic() + PATIENCE
+        wait = waiting.Wait(f"saving or restoring {self.workspace}")
         while not self.locks.own("store"):
-            if time.monotonic() > tell_at:
-                self.say(
-                    f"waiting for another nsbox, which is saving or restoring {self.workspace}"
-                )
-                tell_at = float("inf")
-            time.sleep(0.004)
+            wait.pause(self.locks.owner("store"))
         try:
             yield
         finally:

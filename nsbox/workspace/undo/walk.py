@@ -8,11 +8,11 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Callable, Mapping
-from functools import cached_property
 
 from nsbox import folders
 from nsbox.linux import kernelfs
 from nsbox.plan import setid
+from nsbox.properties import cached_property
 from nsbox.workspace.folder import ABSENT
 from nsbox.workspace.undo.entries import Entry, identity, join, split
 from nsbox.workspace.undo.looking import CACHE, GIT_FOLDER, REPOSITORY, Listing, names
