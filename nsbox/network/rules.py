@@ -136,6 +136,8 @@ def _opens(block: addresses.Range, address: Address, kind: str) -> bool:
     """A range that was meant for a mirror must not open the host's own services in passing."""
     if address not in block or kind in addresses.NEVER:
         return False
+    # A range's own `is_loopback` and `num_addresses` take a lock on Python 3.11, which a forked
+    # child may inherit in the locked state.
     if kind == addresses.LOOPBACK:
-        return block.is_loopback
-    return kind != addresses.OWN or block.num_addresses == 1
+        return block.network_address.is_loopback
+    return kind != addresses.OWN or block.prefixlen == block.max_prefixlen
