@@ -39,6 +39,7 @@ ZONE = {
     "missing.test": [],
     "second.test": [SECOND],
     "six.test": [WORLD_6],
+    "a-servfail.test": [WORLD_6],
     "own.test": [HOST],
     "mixed.test": [HOST, WORLD],
     "mirror.test": [MIRROR],
@@ -255,6 +256,13 @@ class Names(socketserver.BaseRequestHandler):
         if fitting := [each for each in addresses if kind == ("AAAA" if ":" in each else "A")]:
             reply.answer.append(dns.rrset.from_text(question.name, 0, "IN", kind, *fitting))
         reply.set_rcode(dns.rcode.NOERROR if addresses else dns.rcode.NXDOMAIN)
+        # A name such as aaaa-servfail.test makes the server fail for one type of record.
+        faulty, _, fault = name.upper().partition(".")[0].partition("-")
+        if fault and faulty == kind:
+            if fault == "SILENT":
+                return
+            reply.answer.clear()
+            reply.set_rcode(dns.rcode.from_text(fault))
         sock.sendto(reply.to_wire(), self.client_address)
 
 

@@ -152,7 +152,7 @@ def test_a_name_cannot_slip_past_in_pieces(lab):
         print(take(sock, len(records)) == records)
     """
     assert lab.python(code, allow_ports=[ECHO], **ORIGIN)[0].split() == ["False"] * 2
-    assert lab.seen("echo") == [b"GET / HT"]
+    assert len(b"".join(lab.seen("echo"))) <= len(b"GET / HT") + 8  # the headers of a hello
     assert lab.python(code, allow_ports=[ECHO], allow_hosts="*.test")[0].split() == ["True"] * 2
 
 
@@ -212,6 +212,83 @@ def test_a_connection_stays_usable_when_an_upgrade_comes_to_nothing(lab):
     assert [each.get("Upgrade") for each in lab.seen("headers")] == ["none", None, None]
 
 
+@pytest.mark.parametrize("curl", ["curl -sS", "curl -sS --noproxy '*'"])
+def test_an_offer_of_http_2_is_dropped_with_all_that_refers_to_it(lab, curl):
+    offers = "-H 'Upgrade: h2c, echo' -H 'Connection: keep-alive, Upgrade, HTTP2-Settings'"
+    lab.output(f"{curl} --http2 origin.test && {curl} {offers} origin.test", **ORIGIN)
+    lab.outside("curl --http2 origin.test")
+    names = "Connection", "Upgrade", "HTTP2-Settings"
+    alone, beside, direct = ([*map(each.get, names)] for each in lab.seen("headers"))
+    assert (alone, beside) == ([None] * 3, ["keep-alive, Upgrade", "echo", None])
+    assert all(direct)
+
+
+def test_a_target_arrives_as_it_does_without_the_gateway(lab):
+    fetch = "curl -sS 'origin.test/?q=\u00e9\u65e5'"
+    lab.outside(fetch)
+    lab.output(f"{fetch} && {fetch} --noproxy '*'", **ORIGIN)
+    direct, *passed = (target for _, _, target in lab.seen("http"))
+    assert passed == [direct] * 2 and not direct.isascii()
+
+
+def test_a_length_that_looks_like_a_tls_record_is_data(lab):
+    code = f"""
+        for way in direct, tunnel:
+            for length in range(788, 793):
+                for start in b"\\0", b"\\3SELECT", b"\\7\\1\\0\\0\\0", b'{{"a": 1}}':
+                    sock = way("origin.test", {ECHO})
+                    for data in length.to_bytes(4, "little"), start.ljust(length, b"\\0"):
+                        sock.sendall(data)
+                        assert take(sock, len(data)) == data
+    """
+    assert events(lab.python(code, allow_ports=[ECHO], **ORIGIN)[1], "NETWORK_DENIED") == []
+
+
+def test_the_proxy_leads_to_the_commands_own_servers_and_never_to_the_hosts(lab):
+    lab.call(serve_on_host, "127.0.0.2", 8001)
+    printed, records = lab.python(
+        """
+        import http.server, threading, urllib.request
+        for address in "127.0.0.2", "127.0.0.1", "127.0.1.1":
+            handler = http.server.SimpleHTTPRequestHandler
+            server = http.server.ThreadingHTTPServer((address, 8000), handler)
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+        print(urllib.request.urlopen("http://127.0.0.2:8000/").status)
+        assert os.system("curl -sf 127.0.0.2:8000 > /dev/null") == 0
+        for host in "127.0.0.2", "app.localhost", socket.gethostname():
+            print(get(proxy(), f"http://{host}:8000/", "any.test"))
+            print(get(tunnel(host, 8000), "/", "any.test"))
+        for place in "127.0.0.2:8001", "127.0.0.3:8000", "127.0.0.1:1021":
+            print(get(proxy(), f"http://{place}/", place))
+        """,
+        hostname="box.example",
+        **ORIGIN,
+    )
+    assert printed.split() == ["200"] * 7 + ["403"] * 3
+    assert events(records, "NETWORK_ALLOWED") == lab.seen("http") == []
+    assert lab.outside("curl -sf 127.0.0.2:8001").returncode == 0
+
+
+def test_the_rules_apply_again_after_a_request_to_the_commands_own_server(lab):
+    printed, _ = lab.python(
+        """
+        server = socket.create_server(("127.0.0.2", 8000))
+        for url, host in ("other.test", "other.test"), ("origin.test", "other.test"):
+            (sock := proxy()).sendall(b"GET http://127.0.0.2:8000/ HTTP/1.1\\nHost: a\\n\\n")
+            own = server.accept()[0]
+            own.recv(999)
+            own.sendall(b"HTTP/1.1 204 OK\\r\\n\\r\\n")
+            print(status(sock))
+            sock.sendall(f"GET http://{url}/ HTTP/1.1\\nHost: {host}\\n\\n".encode())
+            assert own.recv(1) == b""
+            own.close()
+            print(status(sock))
+        """,
+        **ORIGIN,
+    )
+    assert (printed.split(), lab.seen("http")) == (["204", "403"] * 2, [])
+
+
 def test_a_body_may_wait_for_leave_and_end_with_a_spare_line(lab):
     printed, _ = lab.python(
         """
@@ -237,6 +314,9 @@ def test_bad_requests_reach_no_server(lab):
         b"GET http://origin.test\0.other.test/ HTTP/1.1\r\nHost: origin.test\r\n\r\n",
         b"GET http://other.test\\@origin.test/ HTTP/1.1\r\nHost: origin.test\r\n\r\n",
         b"GET http://origin.test:99999/ HTTP/1.1\r\nHost: origin.test\r\n\r\n",
+        "GET http://\uff4frigin.test/ HTTP/1.1\r\nHost: origin.test\r\n\r\n".encode(),
+        b"GET http://origin.test/\xa0HTTP/1.1 HTTP/1.1\r\nHost: origin.test\r\n\r\n",
+        b"G\xc9T http://origin.test/ HTTP/1.1\r\nHost: origin.test\r\n\r\n",
         b"GET ftp://origin.test/ HTTP/1.1\r\nHost: origin.test\r\n\r\n",
         b"CONNECT origin.test HTTP/1.1\r\nHost: origin.test\r\n\r\n",
         b"GET / HTTP/1.1\r\nHost: origin.test\r\n\r\n",
@@ -304,6 +384,13 @@ def test_dns_servers_replace_the_hosts(lab):
     found, _ = statuses(lab, *names, network="bridge", dns_servers=[f"{WORLD}:{OTHER_DNS}"])
     assert (found, lab.seen("dns:53")) == ([200, 200, 403, 502], [])
     assert ("origin.test", "A") in lab.seen(f"dns:{OTHER_DNS}")
+
+
+def test_a_failure_for_one_address_family_does_not_hide_the_other(lab):
+    names = [f"aaaa-{fault}.test" for fault in ("servfail", "refused", "nxdomain", "silent")]
+    names += ["a-servfail.test", "a-refused.test"]  # only the first has an IPv6 address
+    found, _ = statuses(lab, *names, network="bridge", dns_servers=[f"{WORLD}:{OTHER_DNS}"])
+    assert found == [200] * 5 + [502]
 
 
 def _start_tinyproxy(config, started=[]):  # noqa: B006

@@ -280,6 +280,13 @@ def test_a_damaged_hello_is_refused_or_yields_only_what_it_holds(at, junk):
         assert all(name in data for name in tls.server_names(data) or ())
 
 
+@pytest.mark.parametrize("before", [b"\x15\3\1\0\2\1\x5a", b"\x16\3\1\0\0", b"\x14\3\3\0\1\1"])
+def test_a_hello_cannot_hide_behind_records_that_a_server_skips(before):
+    for count in 1, 100:
+        assert sniffing.protocol(before * count + hello("a.test")) == "tls"
+    assert sniffing.protocol(before + b"\x16\2" + hello("a.test")[2:]) == "tls"
+
+
 PIECES = [b"GET", b" ", b"/", b"\r", b"\n", b"\t", b"HTTP/1.1", b"http/", b"\x16", b"\3", b"\xff"]
 
 
@@ -304,6 +311,14 @@ def test_a_request_is_sent_on_for_the_host_that_was_judged(name, port, path, use
     assert (request.target, request.host) == ((name, port), name)
     written = f"GET /{path} HTTP/1.1\r\nHost: {name}\r\nA: b c\r\n\r\n"
     assert request.written(request.path, []) == written.encode()
+
+
+@pytest.mark.parametrize(
+    ("line", "path"), [(b"GET http://a.test:", b"/"), (b"OPTIONS http://a.test", b"*")]
+)
+def test_the_rarer_forms_of_a_url(line, path):
+    request = parsed(line + b" HTTP/1.1\nHost: a.test:\n\n")
+    assert (request.target, request.host, request.path) == (("a.test", 80), "a.test", path)
 
 
 @pytest.mark.parametrize(("start", "error"), [(b"", TimeoutError), (b"GET /", requests.BadRequest)])

@@ -37,7 +37,7 @@ def prepare(spec: Any) -> tuple[list[str], list[int]]:
         if twin := _listen_on_ipv6("::1", port):
             opened.append(("forward", twin))
     if port := inside["mint"]:
-        with step("prepare to publish ports"):
+        with step("let the gateway reach the sandbox's own servers"):
             # On no address in particular, or the sockets that it yields would be tied to that.
             mint = _listen_on_ipv6("::", port) or _listen("0.0.0.0", port)
             opened += [("mint", mint), ("knock", _socket.socket(mint.family))]

@@ -10,15 +10,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from ipaddress import ip_address
 from typing import Any, NamedTuple
 
-import dns.asyncbackend
-import dns.asyncresolver
-import dns.exception
-import dns.nameserver
 import h11
 
 from nsbox.linux import netlink
 from nsbox.network import hosts, streams
 from nsbox.network.hosts import Address
+from nsbox.network.nameservers import NameServers
 from nsbox.network.resolver import libc
 from nsbox.network.rules import Denied, Rules
 
@@ -85,12 +82,7 @@ class Dialler:
             if credentials:
                 token = b"Basic " + base64.b64encode(credentials)
                 self.upstream_headers.append((b"Proxy-Authorization", token))
-        self._resolver = None
-        if servers := [*map(hosts.split, spec["dns_servers"])]:
-            self._resolver = dns.asyncresolver.Resolver(configure=False)
-            self._resolver.nameservers = [
-                dns.nameserver.Do53Nameserver(host, port or 53) for host, port in servers
-            ]
+        self._servers = NameServers(spec["dns_servers"]) if spec["dns_servers"] else None
 
     async def dial(self, host: str, port: int, announce: Announce, tunnel: bool = True) -> Dialled:
         """Without `tunnel`, an upstream proxy is left waiting for an HTTP request."""
@@ -137,7 +129,7 @@ class Dialler:
         async with self._lookups:
             try:
                 found = await self._look_up(host)
-            except (OSError, dns.exception.DNSException):
+            except OSError:
                 found = []
         if not found:
             raise Unreachable(f"no address was found for {host}")
@@ -146,10 +138,8 @@ class Dialler:
         return sorted(dict.fromkeys(parsed), key=lambda address: address.version)
 
     async def _look_up(self, host: str) -> list[str]:
-        if self._resolver and not hosts.is_loopback(host):
-            backend = dns.asyncbackend.get_backend("asyncio")
-            answers = await self._resolver.resolve_name(f"{host}.", backend=backend)
-            return list(answers.addresses())
+        if self._servers and not hosts.is_loopback(host):
+            return await self._servers.addresses(host)
         # With a search domain, a name of the command's choice could stand for a denied one.
         is_the_users = self._rules.lists(host) or bool(self.upstream and self.upstream[0] == host)
         return await self._ask_the_host(host, is_the_users)

@@ -12,6 +12,7 @@ import os
 import socket
 
 from nsbox.network import dialling, streams
+from nsbox.network.hosts import Address
 
 _PATIENCE = 10.0
 
@@ -22,14 +23,21 @@ class Mint:
         self._turn = asyncio.Lock()
         self._libc = ctypes.CDLL(None, use_errno=True)
 
-    async def connect(self, port: int) -> socket.socket:
-        """To that port of the sandbox's loopback."""
-        if self._listener.family == socket.AF_INET:
-            return await dialling.connect_with(await self._new(), "127.0.0.1", port)
+    async def connect(self, port: int, address: Address | None = None) -> socket.socket:
+        """Connect to that port of the sandbox, by default on 127.0.0.1 or else on ::1."""
         try:
-            return await dialling.connect_with(await self._new(), "::ffff:127.0.0.1", port)
+            return await self._connect(str(address or "127.0.0.1"), port)
         except ConnectionRefusedError:
-            return await dialling.connect_with(await self._new(), "::1", port)
+            if address or self._listener.family == socket.AF_INET:
+                raise
+            return await self._connect("::1", port)
+
+    async def _connect(self, address: str, port: int) -> socket.socket:
+        if self._listener.family == socket.AF_INET6 and ":" not in address:
+            address = f"::ffff:{address}"
+        elif self._listener.family == socket.AF_INET and ":" in address:
+            raise ConnectionRefusedError
+        return await dialling.connect_with(await self._new(), address, port)
 
     async def _new(self) -> socket.socket:
         async with self._turn, asyncio.timeout(_PATIENCE):

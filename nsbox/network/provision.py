@@ -49,7 +49,8 @@ class Provision:
             "dns": layout.DNS_PORT,
             "proxy": layout.PROXY_PORT,
             "redirect": layout.REDIRECT_PORT,
-            "mint": layout.MINT_PORT if network.publish else None,
+            "mint": layout.MINT_PORT if network.publish or network.mode != "none" else None,
+            "hostname": hostname.lower(),
             "forward": spec["forward"],
             "ports": self._fallback_ports(),
         }
@@ -75,7 +76,7 @@ class Provision:
         for name in "http_proxy", "https_proxy":
             self.env[name] = self.env[name.upper()] = f"http://127.0.0.1:{layout.PROXY_PORT}"
         # Not the host name: clients would take it for a suffix too.
-        own = f"localhost,127.0.0.1,::1,0.0.0.0,{layout.OWN_ADDRESS}"
+        own = f"localhost,127.0.0.1,::1,0.0.0.0,{layout.OWN_ADDRESS},127.0.0.0/8"
         self.env["no_proxy"] = self.env["NO_PROXY"] = own + f",{hostname}" * ("." not in hostname)
         if policy.level == 1:  # the host's files would lead past the gateway's name server
             self.files |= {f"/etc/{n}": _shipped(n, hostname) for n in ("resolv.conf", "hosts")}

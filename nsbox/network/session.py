@@ -11,7 +11,7 @@ from typing import Any
 
 from nsbox.channel import Channel
 from nsbox.network import dialling, hosts, streams
-from nsbox.network.layout import OWN_ADDRESS
+from nsbox.network.layout import FIRST_UNPRIVILEGED_PORT, HOSTNAME_ADDRESS, OWN_ADDRESS
 from nsbox.network.mint import Mint
 from nsbox.network.relay import Relay
 from nsbox.network.reports import Reports
@@ -39,6 +39,7 @@ class Session:
         self._dialler = dialling.Dialler(spec, self._rules, ask_the_host)
         self._stub = Stub(self._rules, reports)
         self._most: int | None = spec["max_connections"]
+        self._hostname: str = spec["inside"]["hostname"]
         self._connections: set[asyncio.Task[None]] = set()
         self._saturated = False
         self._loop = asyncio.get_running_loop()
@@ -151,7 +152,22 @@ class Session:
         await self._reports.denied(Denied("max_connections", why, hint, host, port), via)
 
     def _connection(self, client: socket.socket) -> Connection:
-        return Connection(client, self._rules, self._dialler, self._reports, self._ending)
+        return Connection(
+            client, self._rules, self._dialler, self._reports, self._ending, self._own_server
+        )
+
+    async def _own_server(self, host: str, port: int) -> socket.socket | None:
+        """Connect to the command's own server, if it has one there.
+
+        Clients differ in which hosts they find in `no_proxy`, and many know no ranges.
+        """
+        if host == self._hostname:
+            host = HOSTNAME_ADDRESS
+        is_own = hosts.is_loopback(host) or host == OWN_ADDRESS
+        if self._mint and is_own and port >= FIRST_UNPRIVILEGED_PORT:
+            with suppress(OSError):
+                return await self._mint.connect(port, hosts.address(host))
+        return None
 
     def _destination(self, client: socket.socket, role: str) -> tuple[str, int]:
         address, port = client.getsockname()

@@ -5,26 +5,28 @@ from __future__ import annotations
 import re
 from typing import Literal
 
+from nsbox.network import tls
+
 Protocol = Literal["tls", "http", "other"]
 
 # Wider than HTTP's grammar: whatever a lax server takes for a request must reach the strict parser.
 # One that splits the line as Latin-1 text, as Python's does, knows six more kinds of white space.
-SPACE = re.compile(_SPACE := rb"[\s\x1c-\x1f\x85\xa0]")
+_SPACE = rb"[\s\x1c-\x1f\x85\xa0]"
 _LINE = re.compile(rb"%b*+(?:[!#$%%&'*+.^_`|~\w-]++(?:(?!\n)%b([^\n]*+))?)?" % (_SPACE, _SPACE))
-_VERSION = re.compile(_SPACE + b"HTTP/", re.IGNORECASE)
-_TLS_RECORDS = range(20, 25)
+VERSION = re.compile(_SPACE + b"HTTP/", re.IGNORECASE)
 
 
 def protocol(data: bytes) -> Protocol | None:
     """None if only more bytes can tell."""
-    if may_be_tls(data):
-        return "tls" if data[1:] else None
+    if data and data[0] in tls.RECORD_TYPES and data[1:2] in (b"", b"\x03"):
+        verdict = tls.leads_to_hello(data)
+        return None if verdict is None else "tls" if verdict else "other"
     line = _LINE.match(data)
     assert line
-    if _VERSION.search(line[1] or b""):
+    if VERSION.search(line[1] or b""):
         return "http"
     return None if line.end() == len(data) else "other"
 
 
-def may_be_tls(data: bytes) -> bool:
-    return bool(data) and data[0] in _TLS_RECORDS and data[1:2] in (b"", b"\x03")
+def is_one_word(undecided: bytes) -> bool:
+    return undecided[0] not in tls.RECORD_TYPES and not re.search(_SPACE, undecided)

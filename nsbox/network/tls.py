@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+RECORD_TYPES = range(20, 25)
 _HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = 22, 1, 0
 _MOST_RECORDS = 64  # each arrival is parsed from the start
+_HELLO_SIZES = range(38, 3 << 16)  # around what its fields can add up to
 
 
 class _Fields:
@@ -21,6 +23,30 @@ class _Fields:
 
     def vector(self, width: int) -> bytes:
         return self.take(int.from_bytes(self.take(width)))
+
+
+def leads_to_hello(data: bytes) -> bool | None:
+    """Whether a server might find a ClientHello in these records, or None if more bytes must tell.
+
+    The length that begins a message of another protocol can look like a record's header. Servers
+    skip some records before the hello, such as warnings, so all of those are skipped here.
+    """
+    message, at = b"", 0
+    for _ in range(_MOST_RECORDS):
+        header = data[at : at + 5]
+        if header and header[0] not in RECORD_TYPES:
+            return False
+        if len(header) < 5:
+            return None
+        size = int.from_bytes(header[3:])
+        if header[0] == _HANDSHAKE:
+            message += data[at + 5 : at + 5 + size]
+        if message and message[0] != _CLIENT_HELLO:
+            return False
+        if len(message) >= 4:
+            return int.from_bytes(message[1:4]) in _HELLO_SIZES
+        at += 5 + size
+    return True
 
 
 def server_names(data: bytes) -> list[bytes] | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import socket
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -23,6 +23,8 @@ from nsbox.network.rules import NO_SETTING, Denied, Rules
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 _LINGER = 1.0
 
+OwnServer = Callable[[str, int], Awaitable[socket.socket | None]]  # connects within the sandbox
+
 
 class Connection:
     def __init__(
@@ -32,7 +34,9 @@ class Connection:
         dialler: Dialler,
         reports: Reports,
         ending: asyncio.Future[None],
+        own_server: OwnServer | None = None,
     ) -> None:
+        self._own_server = own_server
         self._client, self._reader = client, Reader(client)
         self._rules, self._dialler, self._reports, self._ending = rules, dialler, reports, ending
         self._via = "proxy"
@@ -41,6 +45,7 @@ class Connection:
         self._target: tuple[str, int] | None = None
         self._authority = ""
         self._at_upstream = False  # what is sent is read by the upstream proxy, which obeys it
+        self._is_inside = False  # the server is the command's own, so no rule applies
         self._address: str | None = None
 
     async def serve_proxy(self) -> None:
@@ -87,6 +92,7 @@ class Connection:
         if self._relay:
             await self._relay.retire()
         self._relay = self._address = None
+        self._is_inside = False
 
     async def _dial(self, host: str, port: int, tunnel: bool) -> socket.socket:
         await self._hang_up()
@@ -94,6 +100,13 @@ class Connection:
         announce = partial(self._announce, host, port)
         server, self._authority = await self._dialler.dial(host, port, announce, tunnel)
         self._at_upstream = bool(self._dialler.upstream) and not tunnel
+        return server
+
+    async def _dial_inside(self, host: str, port: int) -> socket.socket | None:
+        await self._hang_up()
+        if not (self._own_server and (server := await self._own_server(host, port))):
+            return None
+        self._target, self._at_upstream, self._is_inside = (host, port), False, True
         return server
 
     async def _announce(self, host: str, port: int, address: str | None) -> None:
@@ -126,7 +139,10 @@ class Connection:
         return sniffing.protocol(self._reader.pending) != "http"
 
     async def _pass_on(self, request: Request, host: str, port: int) -> Relay:
-        upstream = bool(self._dialler.upstream)
+        is_connected = self._relay and self._target == (host, port)
+        if not is_connected and (server := await self._dial_inside(host, port)):
+            self._relay = Relay(self._client, server)
+        upstream = bool(self._dialler.upstream) and not self._is_inside
         if upstream and b"websocket" not in request.upgrade:
             request.decline_upgrade()
         # An upstream proxy must get no bytes that we did not write, as would follow an upgrade,
@@ -134,8 +150,9 @@ class Connection:
         tunnel = bool(request.upgrade) or request.head.method.upper() == b"TRACE"
         if (self._target, self._at_upstream) != ((host, port), upstream and not tunnel):
             await self._hang_up()
-        self._rules.check(host, port)
-        self._check_name(request.host, "Host header", host, port)
+        if not self._is_inside:
+            self._rules.check(host, port)
+            self._check_name(request.host, "Host header", host, port)
         if not self._relay:
             self._relay = Relay(self._client, await self._dial(host, port, tunnel))
         if self._at_upstream:
@@ -157,7 +174,7 @@ class Connection:
             self._speaks_http = True
             await self._proxy((host, port))
             return
-        server = await self._dial(host, port, tunnel=True)
+        server = await self._dial_inside(host, port) or await self._dial(host, port, tunnel=True)
         try:
             await streams.send(self._client, greeting)
         finally:
@@ -167,7 +184,8 @@ class Connection:
     async def _inspect(self, server: socket.socket) -> None:
         """Pass on the rest of what the client sends."""
         reader, must_be_http = self._reader, False
-        while True:
+        found, sent = None, 0
+        while not self._is_inside:
             self._speaks_http = must_be_http
             found, sent = await self._sniff(server, hold=must_be_http)
             if found is None:
@@ -178,7 +196,7 @@ class Connection:
             sent -= len(reader.pending) - len(reader.pending.lstrip(b"\r\n"))
             request = await reader.request()
             self._check_request(request)
-            await streams.send(server, request.written(request.head.target)[max(0, sent) :])
+            await streams.send(server, request.written(request.raw_target)[max(0, sent) :])
             await reader.pass_body(request, server)
             must_be_http = not (request.upgrade or request.head.method in (b"CONNECT", b"PRI"))
         if found == "tls":
@@ -192,15 +210,15 @@ class Connection:
     ) -> tuple[sniffing.Protocol | None, int]:
         """The protocol, or None at the end of the stream, and how much has been passed on.
 
-        Half a line names no host, and the client may be waiting for an answer to it.
+        Half a line or TLS header names no host, and the client may be waiting for an answer to it.
         """
         reader, sent = self._reader, 0
         while not (found := sniffing.protocol(reader.pending)):
-            if not (hold or sniffing.may_be_tls(reader.pending)):
+            if not hold:
                 await streams.send(server, reader.pending[sent:])
                 sent = len(reader.pending)
             # One endless word is data. With white space, it may be a request in disguise.
-            if sent > requests.LONGEST_HEAD and not sniffing.SPACE.search(reader.pending):
+            if sent > requests.LONGEST_HEAD and sniffing.is_one_word(reader.pending):
                 return "other", sent
             if not await reader.more():
                 return ("other" if reader.pending and not hold else None), sent
