@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from nsbox.workspace.undo import Timeline
 
 CLOSED = "the sandbox is closed"
+_CUT_OFF = "its last commit was cut off; `nsbox changes list` has what is not applied yet"
 
 
 class Lasting:
@@ -139,7 +140,7 @@ class Lasting:
         self._box.close()
         warnings, cause = list(facts.get("warnings", ())), self._details
         if self._history:  # in case of an exception
-            self._details = [*cause, "if its changes are not applied, see `nsbox changes list`"]
+            self._details, self.last_commit = [*cause, _CUT_OFF], Commit([], _CUT_OFF, warnings)
         with trying_to("settle the stage's changes"), self._resources:
             settled = None
             if self._history:

@@ -1,5 +1,6 @@
 """Running tools/faults. As a program: a small load, and then a planted fault of each kind."""
 
+import fcntl
 import json
 import os
 import subprocess
@@ -36,7 +37,8 @@ def plant(ground):
     start = arena.python
 
     def with_a_spare_descriptor(*arguments, pass_fds):
-        return start(*arguments, pass_fds=[*pass_fds, os.memfd_create("planted")])
+        fcntl.flock(spare := os.memfd_create("planted"), fcntl.LOCK_EX)
+        return start(*arguments, pass_fds=[*pass_fds, spare])
 
     mounts, arena.python = leaks.mount_table(), with_a_spare_descriptor
     load = Load(ground, Random(1), at_once=1)

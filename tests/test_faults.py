@@ -28,6 +28,12 @@ def test_hardships():
     assert report["figures"]["outcomes"]["error"]
 
 
+def test_soak():
+    report = report_of(TOOLS / "faults", "soak", "--json", "--operations=600")
+    assert report["problems"] == []
+    assert all(report["figures"][name] for name in ("forks", "interrupted", "cancelled"))
+
+
 @pytest.fixture(scope="module")
 def planted():
     return report_of(faults_support.__file__)["problems"]
@@ -38,6 +44,7 @@ def planted():
     [
         r"process: sleep is left",
         r"descriptor: a caller has 1 too many of /memfd:planted",
+        r"lock: .*/memfd:planted.* is still held",
         r"mount: .* planted",
         r"cgroup: .*/nsbox-planted is left",
         r"file: .*/temporary/planted is left",

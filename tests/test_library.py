@@ -48,6 +48,15 @@ def test_check():
     assert nsbox.run("true", check=True).ok
 
 
+@pytest.mark.parametrize("text", [False, True])
+def test_a_command_error_quotes_the_end_of_stderr(text):
+    with pytest.raises(nsbox.CommandError) as caught:
+        nsbox.run(r"(seq 100000; printf 'no \033[2Jroom\n') >&2; exit 3", check=True, text=text)
+    message = str(caught.value)
+    assert message.startswith("the command exited with status 3; its stderr ends: ...")
+    assert message.endswith(r"100000\nno \x1b[2Jroom") and len(message) < 1000
+
+
 def test_json_keeps_bytes_that_are_not_text():
     result = nsbox.run(r"printf 'a\377'; printf 'é\302\233' >&2")
     assert result.to_json().isascii()

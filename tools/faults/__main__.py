@@ -3,6 +3,7 @@
 load       mixed runs, while the caller, the supervisor, the launcher and init are killed
 hardships  the same runs with a full disk, a read-only state folder and too few descriptors
 steps      each call of the set-up fails in turn
+soak       one program mixes threads, forks and asyncio, with cancellations and interrupts
 
 It needs root or delegated cgroups. The exit status is 1 if it found a problem.
 """
@@ -43,6 +44,7 @@ def main():
     parser.add_argument("parts", nargs="*", metavar="PART", help="all of them by default")
     parser.add_argument("--runs", type=positive, default=10_000, help="under load (10000)")
     parser.add_argument("--hard-runs", type=positive, default=400, help="in each hardship (400)")
+    parser.add_argument("--operations", type=positive, default=20_000, help="in the soak (20000)")
     parser.add_argument("--at-once", type=positive, default=50, help="runs at a time (50)")
     parser.add_argument("--kill-every", type=positive, default=15, help="runs (15)")
     parser.add_argument("--seed", type=int, default=1, help="of the runs and the faults (1)")

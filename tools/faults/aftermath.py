@@ -32,7 +32,7 @@ def examine(load, mounts, patience=leaks.PATIENCE):
 
     def left_while_idle():
         yield from leaks.processes([caller.pid for caller in load.libraries])
-        yield from leaks.cgroups(ground)
+        yield from [*leaks.cgroups(ground), *leaks.locks()]
         for caller in survivors:
             yield from leaks.descriptors(leaks.census(caller.pid), leaks.census(fresh.pid))
 

@@ -1,4 +1,4 @@
-"""What is left: processes, descriptors, mounts, cgroups and temporary files."""
+"""What is left: processes, descriptors, locks, mounts, cgroups and temporary files."""
 
 import os
 import re
@@ -65,6 +65,14 @@ def census(caller):
 def descriptors(now, usual):
     for (role, kind), count in sorted((now - usual).items()):
         yield f"descriptor: a {role} has {count} too many of {kind}"
+
+
+def locks():
+    for pid in family.everyone():
+        for name in _listing(f"/proc/{pid}/fdinfo"):
+            with suppress(OSError):
+                if "\nlock:" in Path(f"/proc/{pid}/fdinfo/{name}").read_text():
+                    yield f"lock: {os.readlink(f'/proc/{pid}/fd/{name}')} is still held"
 
 
 def mount_table():

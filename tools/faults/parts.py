@@ -19,6 +19,7 @@ from faults import (
     steps,
 )
 from faults.load import Load
+from nsbox.audit import reading
 
 
 def _jobs(load, random, count):
@@ -70,4 +71,30 @@ def step_by_step(options, ground):
     return {"figures": figures, "problems": problems, "cases": cases}
 
 
-PARTS = {"load": under_load, "hardships": in_hardship, "steps": step_by_step}
+def soak(options, ground):
+    mounts = leaks.mount_table()
+    callers, reports = [], []
+    for operations in options.operations, 0:  # the second shows which descriptors are usual
+        arguments = ground.pack(), str(options.seed), str(operations)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        callers.append(arena.python(ground, "soak", *arguments, **pipes))
+        line = callers[-1].stdout.readline()
+        reports.append(json.loads(line or '{"figures": {}, "problems": ["the program died"]}'))
+        if problems := reports[-1]["problems"]:
+            return {"figures": reports[0]["figures"], "problems": problems}
+
+    def left_while_idle():
+        yield from leaks.processes([caller.pid for caller in callers])
+        yield from [*leaks.cgroups(ground), *leaks.locks()]
+        yield from leaks.descriptors(*(leaks.census(caller.pid) for caller in callers))
+
+    problems = leaks.lasting(left_while_idle)
+    for caller in callers:
+        caller.communicate()
+    problems += [f"exit: the program gave {each.returncode}" for each in callers if each.returncode]
+    problems += [*leaks.lasting(lambda: leaks.processes([])), *leaks.mounts(mounts)]
+    problems += [f"audit: {each}" for each in reading.verify(f"{ground.state}/audit")["problems"]]
+    return {"figures": reports[0]["figures"], "problems": problems}
+
+
+PARTS = {"load": under_load, "hardships": in_hardship, "steps": step_by_step, "soak": soak}
