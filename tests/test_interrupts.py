@@ -159,7 +159,8 @@ def test_a_close_that_is_interrupted_while_it_waits_loses_nothing(workspace, sta
 def test_a_refused_checkpoint_uses_up_no_number(workspace):
     with nsbox.Sandbox(workspace=workspace) as box:
         assert box.checkpoint() == 1
-        box.spawn(Sleeper().argv)
-        with pytest.raises(nsbox.SandboxError, match="in use by"):
-            box.checkpoint()
-        assert box.checkpoint(kill=True) == 2
+        for mark in range(2, 20):  # a command holds the workspace as soon as spawn has returned
+            box.spawn(Sleeper().argv)
+            with pytest.raises(nsbox.SandboxError, match="in use by sleep"):
+                box.checkpoint()
+            assert box.checkpoint(kill=True) == mark

@@ -12,6 +12,7 @@ import os
 import resource
 import select
 import sys
+import time
 
 from nsbox.launcher import files, labels
 from nsbox.launcher.signals import signal
@@ -93,6 +94,12 @@ class Standby:
         poller.register(self._line, select.POLLIN)
         poller.register(supervisor, select.POLLRDHUP)
         poller.poll()
+
+    def await_exec(self, deadline: float) -> None:
+        """Its end of the line closes when it executes the program, or ends."""
+        poller = select.poll()
+        poller.register(self._line, select.POLLRDHUP)
+        poller.poll(1000 * max(deadline - time.monotonic(), 0))
 
     def failure(self) -> list[str]:
         """Once it has ended: the step that failed before the program could run, if any."""

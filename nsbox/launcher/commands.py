@@ -132,6 +132,13 @@ class Commands:
         waiting = {each.standby.pid for each in self._by_number.values() if each.began is None}
         return trees.pids(self._place.proc) - waiting
 
+    def await_execs(self) -> None:
+        """A command that was just started may not have entered its working directory yet."""
+        deadline = time.monotonic() + 2  # another command can have stopped it
+        for each in self._by_number.values():
+            if each.began is not None:
+                each.standby.await_exec(deadline)
+
     def any_running(self) -> bool:
         return any(each.began is not None for each in self._by_number.values())
 

@@ -144,6 +144,7 @@ class _Init:
 
     def on_unmount(self, number: int, kill: bool) -> None:
         assert self._workspace
+        self._commands.await_execs()
         path, proc = self._workspace.path, self._place.proc
         for attempt in range(1 << 30):
             self._reap()

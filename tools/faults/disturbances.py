@@ -17,7 +17,7 @@ class Actor:
     def __init__(self, ground, name, seed):
         self.ground, self.name, self.random = ground, name, Random(seed)
         self.counts, self.problems = Counter(), []
-        self.began = None  # the time of the call in progress
+        self.starts = []  # of the calls in progress
         self._is_armed = self._gets_signals = False
 
     @property
@@ -43,11 +43,11 @@ class Actor:
     @contextmanager
     def _counted(self, name):
         self.counts[f"calls:{name}"] += 1
-        outer, self.began = self.began, self.began or time.monotonic()
+        self.starts.append(start := time.monotonic())
         try:
             yield
         finally:
-            self.began = outer
+            self.starts.remove(start)
 
     def call(self, function, *arguments, **options):
         name, delay = function.__qualname__, self._delay()

@@ -20,6 +20,7 @@ import nsbox
 from faults import uses
 from faults.disturbances import Actor
 from faults.ground import Ground
+from nsbox import reserve
 
 HANG = 120  # seconds in one call
 THREADS = 3
@@ -78,7 +79,7 @@ def _act(actor, operations):
 
 
 def _watch(actors, report):
-    while all(time.monotonic() < (actor.began or time.monotonic()) + HANG for actor in actors):
+    while all(time.monotonic() < start + HANG for actor in actors for start in actor.starts[:1]):
         time.sleep(1)
     for frame in sys._current_frames().values():
         actors[0].problems.append(f"hang: {''.join(traceback.format_stack(frame, 8))}")
@@ -115,5 +116,6 @@ def main():
         thread.join()
     gc.collect()
     nsbox.run(["true"], workspace=ground.home, check=True)
+    reserve.recent.close()
     report()
     sys.stdin.read()
