@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,6 +32,8 @@ static void calls(char **specs) {
     }
 }
 
+static void ignore(int number) { (void)number; }
+
 static void spin(double seconds) {
     struct timespec now;
     do {
@@ -50,6 +53,13 @@ int main(int argc, char **argv) {
     setbuf(stdout, NULL);
     if (!strcmp(what, "calls")) {
         calls(argv + 2);
+    } else if (!strcmp(what, "interrupted")) { /* the same, under a timer without SA_RESTART */
+        static char answers[1 << 20]; /* so that no write is interrupted */
+        setvbuf(stdout, answers, _IOFBF, sizeof answers);
+        sigaction(SIGALRM, &(struct sigaction){.sa_handler = ignore}, NULL);
+        ualarm(100, 100);
+        calls(argv + 2);
+        ualarm(0, 0);
     } else if (!strcmp(what, "allocate")) { /* MiB [seconds to hold them] */
         char *memory = malloc(n << 20);
         for (long i = 0; i < n << 20; i += 4096) ((volatile char *)memory)[i] = 1;

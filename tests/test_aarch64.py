@@ -2,6 +2,7 @@
 
 import errno
 import json
+import marshal
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from nsbox.linux.calls import MACHINE
 from nsbox.linux.process import NAMESPACES
 from nsbox.policy import layers
 from nsbox.seccomp import PASS_PLACEHOLDER, chain, compiler, names, rules
+from nsbox.supervisor import response
 
 ARCHES = {"x86_64": bpf.X86_64, "aarch64": bpf.AARCH64}
 NUMBERS = range(600)
@@ -25,6 +27,7 @@ POLICIES = {
     "denying what only other machines have": {"deny_syscalls": ["open", "socketcall"]},
     "denying what neither machine has": {"deny_syscalls": ["socketcall"]},
 }
+RECORDING = {"response_rules": ["severity=low,action=log"]}
 # aarch64 lacks the call on the left, so its C library makes the one on the right.
 SUCCESSORS = """
     open:openat creat:openat stat:newfstatat lstat:newfstatat access:faccessat getdents:getdents64
@@ -118,6 +121,7 @@ def every_call(filters, table):
 
 @pytest.mark.parametrize("settings", POLICIES.values(), ids=POLICIES)
 def test_every_call_gets_the_answer_that_the_rules_give(machine, settings):
+    settings = settings | RECORDING
     filters, program = chain_for(**settings), machine.program(**settings)
     passed = set()
     for number, arguments in every_call(filters, machine.names):
@@ -126,6 +130,24 @@ def test_every_call_gets_the_answer_that_the_rules_give(machine, settings):
         passed |= {name} if found == bpf.ALLOW else set()
     assert passed.isdisjoint({None, *rules.always_blocked()})
     assert passed >= {"read", "openat", "clone", "mmap", "rt_sigreturn", "exit_group"}
+
+
+@pytest.mark.parametrize("settings", POLICIES.values(), ids=POLICIES)
+def test_leaving_probes_unrecorded_changes_no_answer(machine, settings):
+    """The filter gives the error that the supervisor would, and only for calls that never count."""
+    filters, recording = chain_for(**settings | RECORDING), machine.program(**settings | RECORDING)
+    program, refusals = machine.program(**settings), marshal.loads(compiler.refusals(filters))
+    unrecorded = set()
+    for number, arguments in every_call(filters, machine.names):
+        if number not in machine.names and number <= names.NEWEST:  # see `library_for`
+            continue
+        if (found := program(number, *arguments)) != (before := recording(number, *arguments)):
+            refusal = response.refusal_of(refusals, number, list(arguments), distinct=True)
+            assert (before, found) == (bpf.NOTIFY, bpf.ERRNO | refusal.errno), refusal
+            assert refusal.severity == "LOW", refusal
+            unrecorded.add(refusal.call)
+    assert unrecorded >= {"io_uring_setup", "fanotify_init", "socket", "unknown"}
+    assert unrecorded.isdisjoint({"vmsplice", "mknodat", "inotify_init1"})
 
 
 def test_the_argument_rules_hold(machine):

@@ -145,7 +145,8 @@ def test_whitelist_and_blacklist(errors):
 
 
 def test_a_blacklist_does_not_pass_calls_that_it_could_not_know(run_probe):
-    (violation,) = run_probe("calls", "470,-1,-1,-1,-1", syscall_mode="blacklist").violations
+    settings = {"syscall_mode": "blacklist", "response_rules": ["severity=low,action=log"]}
+    (violation,) = run_probe("calls", "470,-1,-1,-1,-1", **settings).violations
     assert (violation.details["number"], violation.severity) == (470, "LOW")
 
 

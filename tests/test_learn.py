@@ -185,9 +185,9 @@ def test_memory_is_touched_only_while_the_call_waits(answers):
 
 def test_a_kernel_without_the_killable_wait_still_gets_the_filter():
     old = OSError(errno.EINVAL, "an unknown flag")
-    with mock.patch.object(seccomp, "syscall", side_effect=[old, 3, 0]) as made:
+    with mock.patch.object(seccomp, "syscall", side_effect=[old, old, 3, 0]) as made:
         seccomp.Handover(bytes(8), b"listener", 3).load(4, 0)
-    assert [each.args[2] for each in made.call_args_list[:2]] == [8 | 32, 8]
+    assert [each.args[2] for each in made.call_args_list[:3]] == [8 | 32 | 64, 8 | 32, 8]
 
 
 def test_the_memory_limit_covers_a_reservation():

@@ -78,6 +78,20 @@ def test_unlisted_calls_look_absent(errors, errors_under):
     assert errors(call("personality", 0x0040000), call("personality", 0xFFFFFFFF)) == ["ok", "ok"]
 
 
+@pytest.mark.parametrize("settings", [{}, {"policy": "strict"}, {"syscall_mode": "blacklist"}])
+def test_a_signal_does_not_change_the_answer_to_a_probe(run_probe, settings):
+    mptcp = call("socket", socket.AF_INET, 0x7000_0001, 262)
+    expected = {call("io_uring_setup"): "ENOSYS", "999": "ENOSYS", mptcp: "EPROTONOSUPPORT"}
+    expected[call("name_to_handle_at")] = "EPERM"
+    if "policy" in settings:
+        expected |= {call("splice"): "ENOSYS", call("cachestat"): "ENOSYS"}
+    else:
+        expected[call("fanotify_init")] = "EPERM"
+    answers = run_probe("interrupted", *[*expected] * 1000, **settings).stdout.split()
+    found = set(zip([*expected] * 1000, answers, strict=True))
+    assert found == set(expected.items())
+
+
 def test_terminal_ioctls_are_refused_whatever_their_upper_bits(errors, errors_under):
     requests = [high | low for low in (0x5412, 0x541C, 0x5423) for high in (0, 1 << 32)]
     specs = [call("ioctl", -1, request) for request in requests]

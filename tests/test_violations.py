@@ -69,9 +69,11 @@ def test_what_honest_programs_try_counts_only_under_strict(run_probe, name):
 
 
 def test_harmless_probing_never_counts(run_probe):
-    result = run_probe(
-        "calls", *[call("io_uring_setup"), "999", call("clone3")] * 6, policy="strict"
-    )
+    calls = [call("io_uring_setup"), "999", call("clone3")] * 6
+    result = run_probe("calls", *calls, policy="strict")
+    assert (result.status, result.stdout, result.violations) == ("exited", "ENOSYS\n" * 18, [])
+    recording = ["severity=low,action=log"]
+    result = run_probe("calls", *calls, policy="strict", response_rules=recording)
     assert (result.status, set(result.stdout.split())) == ("exited", {"ENOSYS"})
     assert [(v.details["syscall"], v.severity) for v in result.violations] == [
         ("io_uring_setup", "LOW"),
@@ -120,7 +122,8 @@ def test_a_flood_is_bounded_and_the_deadline_holds(probe, state):
 
 def test_noise_cannot_hide_a_dangerous_call(run_probe):
     noise = [f"{number}" for number in range(600, 800)] + [call("ptrace")] * 100
-    assert run_probe("calls", *noise, MOUNT).violations[-1].details["syscall"] == "mount"
+    result = run_probe("calls", *noise, MOUNT, response_rules=["severity=low,action=log"])
+    assert result.violations[-1].details["syscall"] == "mount"
 
 
 def test_an_escape_attempt(probe, workspace, tmp_path, caplog):

@@ -14,6 +14,9 @@ _SET_MODE_FILTER, _NEW_LISTENER = 1, 8
 # Once a call has been received, only a fatal signal ends its wait. So its memory holds still while
 # the supervisor looks at it, and it is not repeated and counted twice.
 _WAIT_KILLABLE_RECV = 32
+# A call that a signal interrupts before then is made again, where it would fail with EINTR.
+_RESTART_BEFORE_RECV = 64
+_WAITS = _WAIT_KILLABLE_RECV | _RESTART_BEFORE_RECV, _WAIT_KILLABLE_RECV, 0  # Linux 7.4, 5.19, any
 _CONTINUE = 1
 _RECEIVE, _SEND, _ID_VALID = 0xC0502100, 0xC0182101, 0x40082102
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
@@ -45,13 +48,13 @@ class Handover:
         self._header = words(0, 0, _address(vector), 1, _address(rights), len(rights), 0)
 
     def load(self, socket: int, secret: int) -> None:
-        try:
-            flags = _NEW_LISTENER | _WAIT_KILLABLE_RECV
-            listener = syscall("seccomp", _SET_MODE_FILTER, flags, self._program)
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # as before Linux 5.19
-                raise
-            listener = syscall("seccomp", _SET_MODE_FILTER, _NEW_LISTENER, self._program)
+        for wait in _WAITS:  # a kernel rejects the flags that it lacks
+            try:
+                listener = syscall("seccomp", _SET_MODE_FILTER, _NEW_LISTENER | wait, self._program)
+                break
+            except OSError as error:
+                if error.errno != errno.EINVAL or not wait:
+                    raise
         if listener != self._listener:
             raise OSError(0, "the listener has an unexpected descriptor")
         syscall("sendmsg", socket, self._header, 0, 0, 0, secret)

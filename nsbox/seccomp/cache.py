@@ -13,7 +13,7 @@ import msgspec
 from nsbox import __version__, sealed
 from nsbox.digest import sha256
 from nsbox.linux.calls import MACHINE
-from nsbox.seccomp import bpf, compiler, ids, names
+from nsbox.seccomp import bpf, compiler, ids, names, probes
 from nsbox.seccomp.compiler import Chain
 
 _SLOTS = 16  # each takes one of the user's 200 keys
@@ -22,7 +22,8 @@ _SLOTS = 16  # each takes one of the user's 200 keys
 @lru_cache(maxsize=64)
 def compiled(chain: Chain, identity: ids.Identity | None = None) -> tuple[bytes, bytes]:
     """The program, and the refusals for the supervisor."""
-    code = [os.stat(module.__file__ or "").st_mtime_ns for module in (bpf, compiler, ids, names)]
+    modules = bpf, compiler, ids, names, probes
+    code = [os.stat(module.__file__ or "").st_mtime_ns for module in modules]
     key = sha256(msgspec.json.encode([__version__, MACHINE, code, chain, identity])).digest()
     name = f"filter-{key[0] % _SLOTS}"
     if (stored := sealed.load(name)) and stored.startswith(key):

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from msgspec.structs import replace
 
 from nsbox.policy.model import Policy
-from nsbox.seccomp import ids, names, rules
+from nsbox.seccomp import ids, names, probes, rules
 from nsbox.seccomp.compiler import Chain
 from nsbox.seccomp.rules import Condition, Filter, Rule
 
@@ -49,8 +49,12 @@ def for_policy(policy: Policy, staged: bool = False, setgid: bool = False) -> Ch
     debugging = rules.DEBUGGING if process.allow_debug else ()
     guard = _guard(setgid and syscalls.profile != "strict", debugging)
     if syscalls.mode == "blacklist":
-        return guard, *own, _not_from_the_future()
-    return guard, *own, *_listed(syscalls.profile, (*syscalls.allow, *debugging))
+        chain: Chain = guard, *own, _not_from_the_future()
+    else:
+        chain = guard, *own, *_listed(syscalls.profile, (*syscalls.allow, *debugging))
+    if probes.are_recorded(policy):
+        return chain
+    return probes.answered_at_once(chain, syscalls.deny, policy.response.counting == "distinct")
 
 
 def identity_of(policy: Policy) -> ids.Identity:

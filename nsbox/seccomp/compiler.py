@@ -5,9 +5,11 @@ from collections import Counter
 from functools import lru_cache
 from typing import Any
 
+from msgspec.structs import replace
+
 from nsbox.errors import PolicyError
 from nsbox.linux.descriptors import memfd_create
-from nsbox.seccomp import PASS_PLACEHOLDER, bpf, names
+from nsbox.seccomp import PASS_PLACEHOLDER, bpf, names, probes
 from nsbox.seccomp.rules import Condition, Filter, Rule, errno_of, guard, shipped
 
 Chain = tuple[Filter, ...]
@@ -15,6 +17,7 @@ Chain = tuple[Filter, ...]
 _LAUNCH_CALLS = "sendmsg", "read", "chdir", "execve", "write", "exit_group"
 _BINARY_TREE = 2
 _UNDECIDED = bpf.TRACE  # which no rule can ask for
+_UNLISTED = bpf.TRACE | 1
 _LONGEST = 4096
 
 
@@ -50,11 +53,15 @@ def _within_bounds(program: bytes) -> bytes:
 def _compile(source: Filter) -> bytes:
     # What a whitelist lacks is worth a record.
     default = _action(Rule((), source.default, severity="LOW"))
+    if answers_probes := isinstance(source, probes.Whitelist):
+        default = _UNLISTED
     launch = Rule(_LAUNCH_CALLS, "allow", (Condition(5, "eq", PASS_PLACEHOLDER),))
     apart = _entangled(source.rules, launch)
     program = _export(default, *(rule for rule in source.rules if rule not in apart), launch)
     for rule in apart:
         program = link(_export(_UNDECIDED, rule), program, _UNDECIDED)
+    if answers_probes:
+        program = link(program, probes.for_unlisted(source.default), _UNLISTED)
     return program
 
 
@@ -63,6 +70,7 @@ def _entangled(listed: tuple[Rule, ...], launch: Rule) -> list[Rule]:
     conditional = [rule for rule in listed if rule.when]
     counts = Counter(name for rule in (*conditional, launch) for name in rule.names)
     ours = *guard().rules, *shipped("default").rules
+    ours += tuple(replace(rule, severity=None) for rule in ours if rule.severity == "LOW")
     return [r for r in conditional if r not in ours and any(counts[name] > 1 for name in r.names)]
 
 
