@@ -99,7 +99,7 @@ def test_a_layouts_links_and_digests_read_nothing_outside(tmp_path):
     assert blob.read_bytes()
     with pytest.raises(PolicyError, match="No such file"):
         imported(layout.tag(image))
-    with pytest.raises(PolicyError, match=r"index\.json is malformed"):
+    with pytest.raises(PolicyError, match=r"digest .* is malformed"):
         imported(layout.tag({**image, "digest": "sha256:../../../outside"}))
 
 

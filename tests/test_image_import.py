@@ -259,6 +259,49 @@ def docker_save(layer, stored=None):
     return tar(*layers, file(name, config), file("manifest.json", json.dumps(manifest)))
 
 
+def test_every_architecture_in_skopeos_dir(tmp_path):
+    need_program("skopeo")
+    layout = Layout(tmp_path / "layout")
+    images = [layout.image(tar(file("for", each)), architecture=each) for each in (ELSEWHERE, HERE)]
+    source = f"oci:{layout.tag(layout.index(*images))}:latest"
+    copy = "skopeo", "--insecure-policy", "--tmpdir", tmp_path, "copy", "--quiet", "--all"
+    outside([*copy, source, f"dir:{tmp_path / 'all'}"])
+    imported(tmp_path / "all")
+    assert contents(rootfs_of()) == {"for": HERE}
+
+
+def test_what_is_not_an_image_is_passed_over(tmp_path):
+    layout = Layout(tmp_path / "layout")
+    unknown = {**layout.blob("", b"<component/>"), "mediaType": "application/xml"}
+    hashed_otherwise = {**unknown, "digest": "blake3:" + "0" * 64}
+    about = {**layout.blob("", b"name: chart"), "mediaType": "application/vnd.example.chart"}
+    chart = layout.blob("manifest.v1+json", {"schemaVersion": 2, "config": about, "layers": []})
+    layout.tag(layout.index(unknown, layout.image(tar(file("a", "b"))), chart, hashed_otherwise))
+    layout.tag(unknown, "xml")
+    layout.tag(chart, "chart")
+    for tag in None, "latest":
+        imported(layout.path, tag=tag)
+        assert contents(rootfs_of()) == {"a": "b"}
+    for tag in "xml", "chart":
+        with pytest.raises(PolicyError, match=f"has no image tagged {tag}"):
+            imported(layout.path, tag=tag)
+
+
+@pytest.mark.parametrize("part", ["manifest", "config"])
+def test_only_the_chosen_image_has_to_be_whole(tmp_path, part):
+    layout = Layout(tmp_path / "layout")
+    broken = layout.image(tar(file("a", "broken")))
+    layout.path_of(getattr(layout, part)).unlink()
+    variant = {**broken, "platform": {**broken["platform"], "variant": "v9"}}
+    layout.tag(broken, "broken")
+    layout.tag(layout.index(variant, layout.image(tar(file("a", "whole")))), "whole")
+    imported(layout.path, tag="whole")
+    assert contents(rootfs_of()) == {"a": "whole"}
+    for tag, cause in ("broken", "No such file"), (None, "pick with --tag: broken, whole"):
+        with pytest.raises(PolicyError, match=cause):
+            imported(layout.path, tag=tag)
+
+
 def test_docker_save_is_checked_against_its_digests():
     imported(docker_save(tar(file("f", "real"))))
     assert contents(rootfs_of()) == {"f": "real"}

@@ -22,8 +22,23 @@ _LARGEST = 8 << 20  # of a JSON document
 _MOST_MANIFESTS = _MOST_LAYERS = 1000
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _TAGS = "org.opencontainers.image.ref.name", "io.containerd.image.name"
+_DIGEST = r"^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})\Z"
+# The image specification has a reader pass over any other type, such as a signature's or a chart's.
+_MANIFEST_TYPES = (
+    *("", "application/vnd.oci.image.manifest.v1+json", "application/vnd.oci.image.index.v1+json"),
+    *(f"application/vnd.docker.distribution.manifest.{v}+json" for v in ("v1", "v2", "list.v2")),
+    "application/vnd.docker.distribution.manifest.v1+prettyjws",
+)
+_CONFIG_TYPES = (
+    *("", "application/vnd.oci.image.config.v1+json"),
+    *("application/vnd.docker.container.image.v1+json", "application/octet-stream"),
+)
 
-Digest = Annotated[str, msgspec.Meta(pattern=r"^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})\Z")]
+Digest = Annotated[str, msgspec.Meta(pattern=_DIGEST)]
+
+
+class _MissingError(PolicyError):
+    """A layout may list what it does not hold."""
 
 
 class _Platform(msgspec.Struct):
@@ -39,9 +54,10 @@ class _Platform(msgspec.Struct):
         return self.os == "linux" and self.architecture in (machine, _ARCHITECTURES.get(machine))
 
 
-class _Descriptor(msgspec.Struct):
-    digest: Digest
+class _Descriptor(msgspec.Struct, rename="camel"):
+    digest: str  # checked only if it is used
     size: int
+    media_type: str | None = None
     platform: _Platform | None = None
     annotations: dict[str, str] | None = None
 
@@ -83,9 +99,10 @@ class _Blob(NamedTuple):
 class Candidate(NamedTuple):
     tags: list[str]
     platform: _Platform
-    config: _Config | None = None  # None if it is for another machine
+    config: _Config | None = None  # None if it is for another machine, or was not read
     layers: tuple[_Blob, ...] = ()
     digests: tuple[str, ...] = ()  # of its manifest and the indexes above
+    missing: _MissingError | None = None
 
     @property
     def env(self) -> dict[str, str]:
@@ -118,26 +135,28 @@ class Layout:
         return self._is_oci or self._is_skopeos or self._is_dockers
 
     def choose(self, tag: str | None) -> Candidate:
-        found = list(self._saved()) if self._is_dockers else []
+        found = list(self._saved(tag)) if self._is_dockers else []
         if self._is_skopeos:
             content = self._read(_Blob("manifest.json"))
             manifest = self._decode("manifest.json", content, _Manifest)
-            found += self._below(manifest, [], (digest_of(content),))
+            found += self._below(manifest, tag, [], (digest_of(content),))
         # Newer Dockers write both, and only the index has every architecture.
-        if self._is_oci and not any(each.config and _has_tag(each, tag) for each in found):
-            found += self._below(self._load(_Blob("index.json"), _Manifest), [], ())
-        tagged = [each for each in found if _has_tag(each, tag)]
+        if self._is_oci and not any(each.config for each in found):
+            found += self._below(self._load(_Blob("index.json"), _Manifest), tag, [], ())
+        tagged = [each for each in found if _has_tag(each.tags, tag)]
         usable = [each for each in tagged if each.config]
         tags = ", ".join(sorted({tag for each in found for tag in each.tags})[:20]) or "none"
         if not tagged:
             wanted = f"tagged {tag}; its tags: {tags}" if tag else "at all"
             raise PolicyError(f"{self._label} has no image {wanted}")
         if not usable:
+            for error in filter(None, (each.missing for each in tagged)):
+                raise error
             others = ", ".join(sorted({str(each.platform) for each in tagged}))
             raise PolicyError(f"{self._label} is for {others}, not for this {os.uname().machine}")
         # The lowest variant runs on every such processor.
         first = min(usable, key=lambda each: each.platform.variant or "")
-        for other in usable:
+        for other in (each for each in tagged if each.config or each.missing):
             a_variant = other.tags == first.tags and other.platform != first.platform
             if not a_variant and other.config != first.config:
                 raise PolicyError(f"{self._label} has several images; pick with --tag: {tags}")
@@ -159,41 +178,64 @@ class Layout:
                 self._check(blob, file)
                 archive.unpack(file, f"{self._label}: layer {number}", writer, digest)
 
-    def _saved(self) -> Iterator[Candidate]:
+    def _saved(self, tag: str | None) -> Iterator[Candidate]:
         for saved in self._load(_Blob("manifest.json"), list[_Saved])[:_MOST_MANIFESTS]:
+            if not _has_tag(tags := saved.repo_tags or [], tag):
+                yield Candidate(tags, _Platform())
+                continue
             # Its name is its digest. A layer's need not be: the configuration has those.
             named = re.search(r"([0-9a-f]{64})(\.json)?\Z", saved.config)
             config = self._load(_Blob(saved.config, named and f"sha256:{named[1]}"), _Config)
             layers = tuple(map(_Blob, saved.layers or ()))
-            yield _candidate(saved.repo_tags or [], config, config, layers, ())
+            yield _candidate(tags, config, config, layers, ())
 
     def _below(
         self,
         manifest: _Manifest,
+        wanted: str | None,
         tags: list[str],
         digests: tuple[str, ...],
         platform: _Platform | None = None,
     ) -> Iterator[Candidate]:
+        """Only what may have the `wanted` tag is read."""
         if manifest.config:
+            if (manifest.config.media_type or "") not in _CONFIG_TYPES or not _has_tag(
+                tags, wanted
+            ):
+                return
             config = self._load(self._blob(manifest.config), _Config)
             layers = tuple(map(self._blob, manifest.layers or ()))
             yield _candidate(tags, platform or config, config, layers, digests)
         elif manifest.manifests is None and digests:
             raise PolicyError(f"{self._label} has a manifest in an old or unknown format")
         for entry in manifest.manifests or ():
-            self._seen += 1
-            if self._seen > _MOST_MANIFESTS or len(digests) > 8:
-                raise PolicyError(f"{self._label} has too many manifests")
-            names = tags or [v for key, v in (entry.annotations or {}).items() if key in _TAGS]
-            if entry.platform and not entry.platform.runs_here():  # its blobs may well be absent
-                yield Candidate(names, entry.platform)
-            else:
-                inner = self._load(self._blob(entry), _Manifest)
-                yield from self._below(inner, names, (*digests, entry.digest), entry.platform)
+            if (entry.media_type or "") in _MANIFEST_TYPES:
+                yield from self._of_entry(entry, wanted, tags, digests)
 
-    def _blob(self, descriptor: _Descriptor) -> _Blob:
+    def _of_entry(
+        self, entry: _Descriptor, wanted: str | None, tags: list[str], digests: tuple[str, ...]
+    ) -> Iterator[Candidate]:
+        self._seen += 1
+        if self._seen > _MOST_MANIFESTS or len(digests) > 8:
+            raise PolicyError(f"{self._label} has too many manifests")
+        tags = tags or [value for key, value in (entry.annotations or {}).items() if key in _TAGS]
+        unread = Candidate(tags, entry.platform or _Platform())
+        is_foreign = entry.platform and not entry.platform.runs_here()
+        if is_foreign or (tags and not _has_tag(tags, wanted)):
+            yield unread
+            return
+        try:
+            inner = self._load(self._blob(entry, ".manifest.json"), _Manifest)
+            yield from self._below(inner, wanted, tags, (*digests, entry.digest), entry.platform)
+        except _MissingError as error:
+            yield unread._replace(missing=error)
+
+    def _blob(self, descriptor: _Descriptor, skopeos_ending: str = "") -> _Blob:
+        if not re.match(_DIGEST, descriptor.digest):
+            digest = ascii(descriptor.digest[:80])
+            raise PolicyError(f"{self._label}: the digest {digest} is malformed or not SHA-2")
         algorithm, _, value = descriptor.digest.partition(":")
-        path = value if self._is_skopeos else f"blobs/{algorithm}/{value}"
+        path = value + skopeos_ending if self._is_skopeos else f"blobs/{algorithm}/{value}"
         return _Blob(path, descriptor.digest, descriptor.size)
 
     def _has(self, path: str) -> bool:
@@ -210,7 +252,8 @@ class Layout:
         try:
             return self._folder.open(resolve(self._folder, blob.path).real)
         except (OSError, ValueError) as error:
-            raise PolicyError(f"{self._where(blob)}: {getattr(error, 'strerror', error)}") from None
+            kind = _MissingError if isinstance(error, FileNotFoundError) else PolicyError
+            raise kind(f"{self._where(blob)}: {getattr(error, 'strerror', error)}") from None
 
     def _where(self, blob: _Blob) -> str:
         return f"{self._label}: {blob.path[:200]}"
@@ -254,8 +297,6 @@ def _candidate(
     return Candidate(tags, platform, config if usable else None, layers, digests)
 
 
-def _has_tag(candidate: Candidate, tag: str | None) -> bool:
+def _has_tag(tags: list[str], tag: str | None) -> bool:
     """`app:1` and `1` both match `host/team/app:1`."""
-    return tag is None or any(
-        f"/{each}".endswith((f"/{tag}", f":{tag}")) for each in candidate.tags
-    )
+    return tag is None or any(f"/{each}".endswith((f"/{tag}", f":{tag}")) for each in tags)
