@@ -9,11 +9,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from batch_support import answer
 from mcp.shared.exceptions import MCPError
 from mcp_client import MODERN, Agent, Embedded, patient
-from support import Sleeper, call, cli, eventually, gone, outside, refusal, report
+from support import NSBOX, PATIENCE, Sleeper, call, cli, eventually, gone, outside, refusal, report
 
-from nsbox.mcp import wording
+from nsbox.mcp import incoming, wording
 
 PAGE = (Path(__file__).parent.parent / "docs" / "agents.md").read_text()
 
@@ -270,3 +271,35 @@ def test_the_sdk_is_optional():
     assert subprocess.run([sys.executable, "-c", code, "--help"], **options).returncode == 0
     done = subprocess.run([sys.executable, "-c", code, "mcp"], **options)
     assert done.returncode == 125 and 'pip install ".[mcp]"' in done.stderr
+
+
+def test_a_malformed_line_is_answered_and_the_server_goes_on():
+    lines = ["\ufeff\r", "hello", '{"id": 1,', "[]", "{}", '{"id": 2, "method": "ping"}']
+    lines.append('{"jsonrpc": "2.0", "id": 3, "method": "ping"}\r')
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*NSBOX, "mcp"], **pipes) as server:
+        try:
+            replies = [answer(server, line) for line in ["\n".join(lines[:2]), *lines[2:]]]
+            said = server.communicate(bytes(incoming.LONGEST + 1), timeout=PATIENCE)[1]
+        finally:
+            server.kill()
+    codes = [(each["id"], each.get("error", {}).get("code")) for each in replies]
+    assert codes == [*[(None, -32700)] * 2, *[(None, -32600)] * 2, (2, -32600), (3, None)]
+    assert server.returncode == 125
+    assert said.endswith(b"nsbox: a message on stdin is longer than 256m\n")
+
+
+@pytest.mark.parametrize(
+    ("mode", "claim"),
+    [("rw", "Apply the"), ("live", "applies nothing"), ("direct", "nothing to do")],
+)
+def test_commit_is_described_as_it_acts(workspace, state, mode, claim):
+    with Embedded(workspace=workspace, workspace_mode=mode) as agent:
+        tools = {tool.name: tool for tool in agent.wait(agent.client.list_tools).tools}
+        agent.ok("write_file", path="new", content="text")
+        was_there = (workspace / "new").exists()
+        agent.ok("commit")
+        assert (workspace / "new").exists()
+        assert mode == "direct" or agent.ok("diff") == "No changes since the last commit."
+    assert claim in tools["commit"].description
+    assert ("Apply" in tools["commit"].description) == (not was_there)

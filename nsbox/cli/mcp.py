@@ -22,8 +22,8 @@ from nsbox.errors import SetupError
 def command(ask: bool, tool: str | None, approve: tuple[str, ...], **flags: Any) -> None:
     """Serve one lasting sandbox to an agent, by MCP on stdin and stdout.
 
-    The policy is the profile agent, unless -p names another, and no tool can widen it. Changes
-    reach the workspace's real folder when the agent calls `commit`, and when the client leaves.
+    The policy is the profile agent, unless -p names another, and no tool can widen it. In the
+    mode rw, changes reach the real folder when the agent calls `commit` and when its client leaves.
 
     \b
     Examples, for an MCP client's configuration:

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 from nsbox import client, endings, lasting
+from nsbox.errors import Error
 from nsbox.mcp import wording
 from nsbox.mcp.box import Box
 from nsbox.mcp.tools import Tools
@@ -40,7 +41,7 @@ async def live(
         async with tools.turn:
             status = await _close(box, say, was_reported)
         if failure and not _is_hang_up(failure):
-            say(f"the server failed: {failure!r}")
+            say(str(failure) if isinstance(failure, Error) else f"the server failed: {failure!r}")
             status = status or _FAILED
     except Exception as error:
         say(f"cannot apply the changes: {error}; see `nsbox changes list`")

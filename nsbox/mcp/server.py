@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import secrets
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from mcp import types
@@ -13,6 +13,7 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 from mcp.shared.exceptions import MCPError
+from mcp.shared.message import SessionMessage
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from nsbox import __version__, text
@@ -21,6 +22,7 @@ from nsbox.mcp import wording
 from nsbox.mcp.arguments import TOOLS, Arguments
 from nsbox.mcp.box import Box
 from nsbox.mcp.consent import MOST_QUESTIONS, Consent
+from nsbox.mcp.incoming import Incoming
 from nsbox.mcp.tools import Reply, Tools
 
 # A call yields a question and is sent the person's action, any number of times. Last comes a reply.
@@ -46,8 +48,11 @@ class Service:
 
     async def serve(self) -> None:
         """Until stdin ends. Meanwhile the SDK leads any other write to stdout to stderr."""
-        async with stdio_server() as (reading, writing):
+        incoming = Incoming(lambda error: writing.send(SessionMessage(error)))
+        async with stdio_server(cast(Any, incoming)) as (reading, writing):  # it only iterates
             await self._server.run(reading, writing, self._server.create_initialization_options())
+        if incoming.failure:
+            raise Error(incoming.failure)
 
     async def _on_list(self, context: Context, params: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[self._describe(*each) for each in TOOLS.items()])
@@ -56,6 +61,8 @@ class Service:
         schema = msgspec.json.schema(kind)["$defs"][kind.__name__]
         del schema["title"], schema["description"]
         description = " ".join((inspect.getdoc(kind) or "").split())
+        if name == "commit":
+            description = wording.what_commit_does(self._box) or description
         if name in ("bash", "write_file", "commit"):  # not every client shows the instructions
             description += f" {wording.when_changes_land(self._box)}"
         hints = types.ToolAnnotations(

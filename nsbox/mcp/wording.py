@@ -38,6 +38,19 @@ def when_changes_land(box: Box) -> str:
     return _WHEN["rw" if box.workspace_mode == "copy" else box.workspace_mode]
 
 
+def what_commit_does(box: Box) -> str | None:
+    """None where it applies the changes, as its own description says."""
+    mode = box.workspace_mode if box.has_workspace else None
+    if mode in ("rw", "copy"):
+        return None
+    if mode == "live":
+        return (
+            "Make the workspace as it is now the starting point of `diff` and `rollback`, and drop "
+            "the checkpoints. This is not a git commit, and applies nothing."
+        )
+    return "This has nothing to do in this sandbox."
+
+
 def instructions(box: Box, may_ask: bool) -> str:
     policy = box.policy
     limits = ", ".join(
