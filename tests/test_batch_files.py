@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import gzip
 import json
 import os
 import pty
@@ -71,6 +72,31 @@ def test_the_records_cannot_come_back_as_jobs(source, here):
 def test_an_empty_file():
     done = cli("batch", os.devnull)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "nsbox: 0 jobs\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (json.dumps(parsed(JOBS)).encode(), "it is one JSON array"),
+        (json.dumps(parsed(JOBS), indent=2).encode("utf-16"), "it is one JSON array"),
+        (codecs.BOM_UTF8 + b"\r\n [" + JOBS.replace("\n", ",\r\n").encode(), "one JSON array"),
+        (json.dumps(parsed(JOBS)[0], indent=2).encode(), "spread over several lines"),
+        (gzip.compress(JOBS.encode(), mtime=0), "not text"),
+    ],
+    ids=["array", "indented array", "array by hand", "indented", "gzip"],
+)
+def test_a_file_in_another_format_gets_one_message(content, cause, here):
+    (here / "jobs").write_bytes(content)
+    (here / "out").write_text("kept")
+    assert cause in refusal("batch", "jobs", "-o", "out", "--overwrite")
+    assert (here / "out").read_text() == "kept"
+    assert cause in refusal("batch", "-", input=content.decode("latin-1"), encoding="latin-1")
+
+
+def test_a_line_without_end_stops_the_batch():
+    with subprocess.Popen("tr '\\0' x </dev/zero", shell=True, stdout=subprocess.PIPE) as source:
+        said = refusal("batch", "-", stdin=source.stdout)
+    assert said == "nsbox: stdin, line 1: it has not ended after 256m"
 
 
 def test_a_bad_line_gets_an_error_record_and_the_rest_go_on(here):

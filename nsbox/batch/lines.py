@@ -4,15 +4,29 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 import select
 import stat
 from collections import deque
+from itertools import islice
 from typing import NamedTuple
 
+from nsbox import text
 from nsbox.errors import PolicyError
 
 LONGEST = 64 << 20
+_ENDLESS = 4 * LONGEST  # a longer line is not even skipped
 _CHUNK = 1 << 16
+_OPENING = 4096  # of a line
+# Files in which no line would be a job, known by the start of their first two lines.
+_OTHER_FORMATS = {
+    rb"[^\n]*\0": "it is not text in UTF-8, or in UTF-16 with a BOM; is it compressed?",
+    rb"\[\s*(\{|\]?\n)": (
+        "it is one JSON array, but each job takes one line with no array around them; "
+        "jq -c '.[]' converts it"
+    ),
+    rb'\{\n"': "a job is spread over several lines, but each takes one; jq -c . converts it",
+}
 
 
 class Line(NamedTuple):
@@ -28,8 +42,9 @@ class Lines:
         self._poller = select.poll()
         self._poller.register(fd, select.POLLIN)
         self._ready: deque[Line] = deque()
-        self._partial: bytearray | None = bytearray()  # None once it is too long
-        self._number = 0
+        self._partial = bytearray()  # it stops growing once it is too long
+        self._number = self._length = 0
+        self._opening: list[bytes] = []
         self._head: bytes | None = b""  # until there is enough to tell the encoding
         self._utf_16: codecs.IncrementalDecoder | None = None
         self._at_end = False
@@ -55,12 +70,20 @@ class Lines:
                 self._end_line()
         return self._ready.popleft() if self._ready else None
 
-    def count(self) -> int | None:
+    def check(self) -> None:
+        """Before any is taken: refuse what is no jobs file, as far as that can be known yet."""
+        info = os.fstat(self.fd)
+        is_device = stat.S_ISCHR(info.st_mode) or stat.S_ISBLK(info.st_mode)
+        if is_device and not os.isatty(self.fd) and info.st_rdev != os.stat(os.devnull).st_rdev:
+            raise PolicyError(f"{self._name}: it is a device, not a file or a pipe")
+        self.count(most=2)
+
+    def count(self, most: int | None = None) -> int | None:
         """Before any is taken: how many there are, if the file can be read twice."""
         if not stat.S_ISREG(os.fstat(self.fd).st_mode):
             return None
         start = os.lseek(self.fd, 0, os.SEEK_CUR)
-        total = sum(1 for _ in iter(Lines(self.fd, self._name).take, None))
+        total = sum(1 for _ in islice(iter(Lines(self.fd, self._name).take, None), most))
         os.lseek(self.fd, start, os.SEEK_SET)
         return total
 
@@ -80,15 +103,25 @@ class Lines:
             return b"\xff"
 
     def _extend(self, piece: bytes) -> None:
-        if self._partial is not None:
+        if self._length <= LONGEST:
             self._partial += piece
-            if len(self._partial) > LONGEST:
-                self._partial = None
+        self._length += len(piece)
+        if self._length > _ENDLESS:
+            self._check_format(self._partial)
+            where = f"{self._name}, line {self._number + 1}"
+            raise PolicyError(f"{where}: it has not ended after {text.size(_ENDLESS)}")
 
     def _end_line(self) -> None:
         self._number += 1
-        if self._partial is None:
-            self._ready.append(Line(self._number, None))
-        elif content := bytes(self._partial).removeprefix(codecs.BOM_UTF8).rstrip():
-            self._ready.append(Line(self._number, content))
-        self._partial = bytearray()
+        content = bytes(self._partial).removeprefix(codecs.BOM_UTF8).rstrip()
+        if content or self._length > LONGEST:
+            self._check_format(content)
+            self._ready.append(Line(self._number, None if self._length > LONGEST else content))
+        self._partial, self._length = bytearray(), 0
+
+    def _check_format(self, line: bytes | bytearray) -> None:
+        if len(self._opening) < 2:
+            self._opening.append(bytes(line[:_OPENING]).lstrip() + b"\n")
+            for pattern, cause in _OTHER_FORMATS.items():
+                if re.match(pattern, b"".join(self._opening)):
+                    raise PolicyError(f"{self._name}: {cause}")

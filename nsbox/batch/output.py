@@ -9,10 +9,11 @@ import select
 import stat
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 from nsbox.batch import jobs, records
 from nsbox.batch.ledger import Earlier, Ledger
+from nsbox.batch.lines import LONGEST
 from nsbox.errors import PolicyError, SetupError
 from nsbox.linux.paths import open_exact
 from nsbox.plan import shares
@@ -103,7 +104,7 @@ class OutputFile(Output):
     def _read(self) -> Iterator[tuple[bytes, dict[str, Any]]]:
         """The records, without a last one that is torn."""
         with open(f"/proc/self/fd/{self.fd}", "rb") as file:
-            for number, line in enumerate(file, 1):
+            for number, line in enumerate(_lines(file), 1):
                 start = line[: len(records.OPENING)].rstrip(b"\0")  # as a power cut can leave
                 if not line.endswith(b"\n") and records.OPENING.startswith(start):
                     return
@@ -135,6 +136,14 @@ class OutputFile(Output):
 
     def _refusal(self, why: object) -> PolicyError:
         return PolicyError(f"--output {self.name}: {why}")
+
+
+def _lines(file: BinaryIO) -> Iterator[bytes]:
+    """A record may have any length. Any other long line is cut short, and given an end."""
+    while line := file.readline(LONGEST):
+        if len(line) == LONGEST and not line.endswith(b"\n"):
+            line += file.readline() if line.startswith(b"{") else b"\n"
+        yield line
 
 
 def feeds(output: int, source: int) -> bool:

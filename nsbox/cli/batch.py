@@ -82,7 +82,8 @@ def command(
     if address is None:
         Blueprint(effective).supervisor()  # it starts meanwhile
     with ExitStack() as stack:
-        lines = Lines(_open(path, stack), path)
+        lines = Lines(_open(path, stack), "stdin" if path == "-" else path)
+        lines.check()
         ledger, output = stack.enter_context(closing(Ledger())), Output()
         if target is not None:
             untrusted = shares.untrusted_folders(effective.policy.filesystem)
@@ -103,7 +104,8 @@ def command(
         status = _run(lines, workers, ledger, output, tally)
         if not status and (strays := ledger.strays()):
             say(f"{target} also keeps {strays:,} results of jobs that are not in {path}")
-    if status not in (0, 128 + signal.SIGPIPE):
+    never_began = status == REFUSED and not tally.statuses
+    if status not in (0, 128 + signal.SIGPIPE) and not never_began:
         say(f"stopped after {tally}" + ("; --resume runs the rest" if target else ""))
     elif not status:
         say(str(tally))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import stat
 from collections.abc import Callable
 from typing import Any
 
@@ -18,12 +19,26 @@ from nsbox.errors import PolicyError
 from nsbox.images import drafts, importing, listing, pull, recipes, trust
 from nsbox.images.store import DamagedError, Image, Store, Version
 from nsbox.images.writer import Limits
-from nsbox.policy import layers, values
+from nsbox.policy import documents, layers, values
 
 _IMAGE = click.argument("reference", metavar="NAME[@DIGEST]")
-_FILE = click.Path(exists=True, dir_okay=False)
 _FAILED = 1
 _CHANGES_SHOWN = 50
+
+
+class _SmallFile(click.Path):
+    """Some go to skopeo or ssh-keygen, which would read a device without end."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        info = os.stat(path := os.fsdecode(super().convert(value, param, ctx)))
+        if stat.S_ISREG(info.st_mode):
+            documents.check_size(path, info.st_size)
+        elif not (stat.S_ISFIFO(info.st_mode) or os.path.samefile(path, os.devnull)):
+            raise PolicyError(f"{path}: Not a regular file")
+        return path
+
+
+_FILE = _SmallFile(exists=True, dir_okay=False)
 
 
 def _limit(flag: str, kind: values.Kind, default: str, about: str) -> Callable[[Any], Any]:

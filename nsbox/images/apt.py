@@ -11,6 +11,7 @@ from pathlib import Path
 
 from nsbox.errors import PolicyError, SetupError
 from nsbox.images import programs
+from nsbox.policy import documents
 
 # Proxies, certificates and leniency about dates. Not the hooks, which are for the host's own dpkg.
 _PASSED = re.compile(r"Acquire::(https?::|Check-|Force|Retries)", re.IGNORECASE)
@@ -36,7 +37,7 @@ def settings() -> str:
 
 def _entries(path: Path) -> Iterator[tuple[str, bytes]]:
     """Each source of a file by itself, with the ending for its format."""
-    content = re.sub(rb"(?m)^#.*\n?", b"", path.read_bytes().replace(b"\r\n", b"\n"))
+    content = re.sub(rb"(?m)^#.*\n?", b"", documents.read(str(path)).replace(b"\r\n", b"\n"))
     if re.search(rb"(?mi)^Types:", content):
         yield from ((".sources", part) for part in re.split(rb"\n\s*\n", content) if part.strip())
     else:

@@ -45,8 +45,10 @@ def _from_archive(
         file = sys.stdin.buffer if source == "-" else open(source, "rb")  # noqa: SIM115
     except OSError as error:
         raise PolicyError(f"{label}: {error.strerror}") from None
-    if file.isatty():
-        raise PolicyError(f"{label} is a terminal, not an archive")
+    if stat.S_ISCHR(os.fstat(file.fileno()).st_mode):
+        with file:
+            kind = "terminal" if file.isatty() else "device"
+        raise PolicyError(f"{label} is a {kind}, not an archive")
     progress.begin(f"reading {label}")
     with file, Writer(draft.rootfs, limits, progress) as writer:
         archive.unpack(file, label, writer)

@@ -14,11 +14,11 @@ from nsbox import state
 from nsbox.errors import PolicyError, SetupError
 from nsbox.images import programs
 from nsbox.images.store import Image
+from nsbox.policy import documents
 from nsbox.programs import find as system_program
 
 NAMESPACE = "nsbox-image"  # so that no signature made for git or a file counts
 NO_SIGNERS = "signed images are required, but images.allowed_signers is not set"
-_LARGEST = 65536
 _RECHECK = 60  # seconds, since a signer can expire with no file changing
 
 
@@ -45,8 +45,7 @@ def sign(image: Image, key: str) -> bytes:
 
 def attach(image: Image, path: str) -> bytes:
     """Keep a signature, by whomever, if it is one of this image."""
-    with open(path, "rb") as file:
-        signature = file.read(_LARGEST)
+    signature = documents.read(path)
     with tempfile.NamedTemporaryFile() as copy:  # the original may be a pipe
         copy.write(signature)
         copy.flush()
@@ -68,10 +67,9 @@ def signatures(folder: str) -> list[str]:
 def signers(image: Image, allowed_signers: str) -> list[str]:
     """The allowed signers who have signed it."""
     try:
-        with open(allowed_signers, "rb") as file:
-            allowed = file.read()
-    except OSError as error:
-        raise PolicyError(f"allowed signers {allowed_signers}: {error.strerror}") from None
+        allowed = documents.read(allowed_signers)
+    except PolicyError as error:
+        raise PolicyError(f"allowed signers {error}") from None
     period = int(time.time() // _RECHECK)
     paths = signatures(image.folder)
     return sorted({who for path in paths for who in _check(image.document, path, allowed, period)})

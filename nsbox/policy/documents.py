@@ -69,15 +69,29 @@ def _line_at(source: str, offset: int) -> int:
 
 
 def load(path: str) -> Document:
+    if path.startswith(("/dev/", "/proc/")):  # a pipe that the caller made, such as <(...)
+        return parse(path, read(path))
     try:
-        if path.startswith(("/dev/", "/proc/")):  # a pipe that the caller made, such as <(...)
-            with open(path, "rb") as file:
-                content = file.read(_LARGEST + 1)
-        else:
-            content = read_regular(os.fsencode(os.path.realpath(path)), _LARGEST + 1)
+        content = read_regular(os.fsencode(os.path.realpath(path)), _LARGEST + 1)
     except OSError as error:
         raise PolicyError(f"{path}: {error.strerror}") from error
     return parse(path, content)
+
+
+def read(path: str) -> bytes:
+    """All of a small file or a pipe that the user has named."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_LARGEST + 1)
+    except OSError as error:
+        raise PolicyError(f"{path}: {error.strerror}") from error
+    check_size(path, len(content))
+    return content
+
+
+def check_size(name: str, size: int) -> None:
+    if size > _LARGEST:
+        raise PolicyError(f"{name}: the file is larger than 1 MiB")
 
 
 def decode(name: str, content: bytes) -> str:
@@ -90,8 +104,7 @@ def decode(name: str, content: bytes) -> str:
 
 
 def parse(name: str, content: bytes) -> Document:
-    if len(content) > _LARGEST:
-        raise PolicyError(f"{name}: the file is larger than 1 MiB")
+    check_size(name, len(content))
     source = decode(name, content)
     ending = os.path.splitext(name)[1].lower()
     if ending == ".json" or (ending != ".toml" and source.lstrip().startswith("{")):
