@@ -46,7 +46,10 @@ ZONE = {
     "mirror.internal": [MIRROR],
 }
 _CERTIFIED = "origin", "other", "files", "index", "mirror"
-_PACKAGE_SETTINGS = "/etc/pip.conf", "/etc/xdg/pip/pip.conf", "/usr/pip.conf", "/etc/gemrc"
+_PACKAGE_SETTINGS = (
+    *("/etc/pip.conf", "/etc/xdg/pip/pip.conf", "/usr/pip.conf", "/etc/uv/uv.toml"),
+    *("/etc/gemrc", "/usr/etc/npmrc", "/usr/local/etc/npmrc"),
+)
 IP = "/usr/bin/ip" if os.path.exists("/usr/bin/ip") else "/sbin/ip"
 
 seen = []  # by the servers: (server, what)

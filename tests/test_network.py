@@ -371,6 +371,7 @@ def test_a_failure_without_a_network_gets_a_hint(lab):
     assert "--allow-host HOST" in hints(["curl", "origin.test"])[0]
     assert "--allow-host @git" in hints("git clone -q http://origin.test/repo")[0]
     assert "--allow-host @pip" in hints("false && .venv/bin/pip install demo")[0]
+    assert "@npm --allow-host registry.yarnpkg.com gives" in hints("false && yarn install")[0]
     assert hints(["python3", "-c", "import socket; socket.getaddrinfo('origin.test', 80)"])
     assert hints("false") == hints("git status") == hints("curl --version") == []
     assert hints("curl -f other.test", **ORIGIN) == []

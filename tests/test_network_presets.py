@@ -5,21 +5,26 @@ import hashlib
 import io
 import json
 import os
+import shutil
+import sys
 import tarfile
 import zipfile
+from pathlib import Path
 
 import pytest
 from network_lab import WORLD, events, serve_on_host
-from support import need_program, outside
+from support import need, need_program, outside
 
 import nsbox
 from nsbox import plan
+from nsbox.network.presets import npmrc
 from nsbox.policy import layers
 
 pytest_plugins = ["network_fixtures"]
 SECRET = "s3cr3t-t0ken"
+FEED = "0b5e7a52-3c1d-4f6e-9a8b-7c6d5e4f3a2b"  # npm takes a UUID for a secret
 # Shows whatever a preset has put in the sandbox.
-TELL_ALL = "env; find /.presets /.cargo -type f -exec cat {} + 2>/dev/null; true"
+TELL_ALL = "env; find /.presets /.cargo /.yarnrc -type f -exec cat {} + 2>/dev/null; true"
 
 
 def put(path, content):
@@ -81,6 +86,13 @@ def pip_that_names(index, home):
     return {"PATH": f"{home}/bin:/usr/bin"}
 
 
+def installed(name):
+    """The real path of a program that tools/setup puts in the virtualenv."""
+    program = shutil.which(name, path=f"{sys.prefix}/bin:{os.environ['PATH']}")
+    need(program, f"{name} is not installed; tools/setup --dev gets it")
+    return Path(program).resolve()
+
+
 def assert_nothing_leaked(result):
     assert "BEGIN CERTIFICATE" in result.stdout
     assert SECRET not in repr(result) and "PRIVATE KEY" not in result.stdout
@@ -106,6 +118,60 @@ def test_pip_installs_from_a_mirror_and_reaches_nothing_else(
     assert SECRET not in json.dumps(records)
     authorized = {each["Host"] for each in lab.seen("headers") if "Authorization" in each}
     assert authorized == {"index.test"}
+
+
+UV_SETTINGS = {
+    "a file": (
+        f'\ufeffresolution = "lowest"\r\n[[index]]\r\nname = "ours"\r\ndefault = true\r\n'
+        f'url = "https://me:{SECRET}@other.test/near"\r\n',
+        {},
+    ),
+    "a variable": ("", {"UV_DEFAULT_INDEX": f"ours=https://me:{SECRET}@other.test/near"}),
+}
+
+
+@pytest.mark.parametrize("where", UV_SETTINGS)
+def test_uv_keeps_its_own_index_and_so_its_lock_file(lab, run, wheel, home, workspace, where):
+    uv, (settings, variables) = installed("uv"), UV_SETTINGS[where]
+    put(home / ".config/uv/uv.toml", settings)
+    about = 'name = "app"\nversion = "1"\nrequires-python = ">=3"\ndependencies = ["demo>=1"]\n'
+    put(workspace / "pyproject.toml", f"[project]\n{about}")
+    environ = pip_that_names("https://index.test/simple", home) | variables
+    environ |= {"HOME": str(home), "SSL_CERT_FILE": str(lab.ca)}
+    done = lab.outside([uv, "lock"], cwd=workspace, env=environ)
+    assert done.returncode == 0, done
+    locked = (workspace / "uv.lock").read_text()
+    code = "export UV_PROJECT_ENVIRONMENT=/tmp/env; /uv sync -q --locked && /uv lock -q --upgrade"
+    code += f" && /tmp/env/bin/python -m demo && {TELL_ALL}"
+    result, _ = run(code, "@pip", environ, workspace=workspace, read_only=[(uv, "/uv")])
+    assert result.stdout.startswith("demo works\n"), result
+    assert (workspace / "uv.lock").read_text() == locked and "other.test/near" in locked
+    assert_nothing_leaked(result)
+
+
+def test_uv_has_pips_mirror_and_ca_only_for_what_locks_nothing(lab, run, wheel, home, workspace):
+    need_program("pip")
+    uv = installed("uv")
+    about = 'name = "app"\nversion = "1"\nrequires-python = ">=3"\ndependencies = ["demo"]\n'
+    put(workspace / "pyproject.toml", f"[project]\n{about}")
+    code = "/uv pip install -q --target /tmp/lib demo && ls /tmp/lib/demo.py"
+    code += "; UV_HTTP_RETRIES=0 /uv lock; grep -c BEGIN $SSL_CERT_FILE"
+    environ = {"PIP_INDEX_URL": "https://index.test/simple", "PIP_CERT": str(lab.ca)}
+    result, records = run(code, "@pip", environ, workspace=workspace, read_only=[(uv, "/uv")])
+    found, authorities = result.stdout.split()
+    assert found == "/tmp/lib/demo.py" and int(authorities) > 1  # the system's are still there
+    assert not (workspace / "uv.lock").exists()
+    assert events(records, "NETWORK_DENIED")  # it went for its built-in index, as it does outside
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("index-url = x", "is not TOML"), ("[[index]]\nname = 'a'", "has an index that uv cannot")],
+)
+def test_bad_settings_of_uv_are_named(run, home, text, cause):
+    put(home / ".config/uv/uv.toml", text)
+    with pytest.raises(nsbox.PolicyError, match=rf"@pip: .*uv\.toml {cause}"):
+        run("true", "@pip", pip_that_names("http://index.test/", home))
 
 
 def test_a_mirror_on_the_hosts_loopback_is_forwarded(lab, run, wheel, home):
@@ -147,7 +213,10 @@ def test_a_preset_is_refused_if_its_settings_are_writable_or_its_program_is_miss
 
 @pytest.mark.parametrize(
     ("preset", "folder"),
-    [("@cargo", ".rustup"), ("@cargo", ".rustup/toolchains/a"), ("@pip", ".local/lib/python3")],
+    [
+        *(("@cargo", ".rustup"), ("@cargo", ".rustup/toolchains/a")),
+        *(("@pip", ".local/lib/python3"), ("@pip", ".config/uv")),
+    ],
 )
 def test_a_preset_is_refused_if_its_code_is_writable(run, home, preset, folder):
     (home / folder).mkdir(parents=True)
@@ -155,22 +224,67 @@ def test_a_preset_is_refused_if_its_code_is_writable(run, home, preset, folder):
         run("true", preset, workspace=home / folder)
 
 
-def test_npm(lab, run, home, ca_with_key):
+@pytest.mark.parametrize("client", ["npm", "yarn"])
+def test_npm(lab, run, home, ca_with_key, client):
+    """npm prints none of these settings."""
     need_program("npm")
-    for name, folder in ("ms", "npm/ms"), ("@team/ms", "team/@team/ms"):
+    for name, folder in ("ms", f"{FEED}/ms"), ("@team/ms", "team/@team/ms"):
         about = {"name": name, "version": "1.0.0"}
         files = {"package/package.json": json.dumps(about), "package/index.js": "console.log(7)"}
-        put(lab.www / f"pool/{name}.tgz", tarball(files))
-        versions = {"1.0.0": {**about, "dist": {"tarball": f"https://files.test/pool/{name}.tgz"}}}
+        put(lab.www / f"pool/{name}.tgz", packed := tarball(files))
+        dist = {"tarball": f"https://files.test/pool/{name}.tgz"}
+        versions = {"1.0.0": {**about, "dist": dist | {"shasum": hashlib.sha1(packed).hexdigest()}}}
         listing = {"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": versions}
         put(lab.www / folder, json.dumps(listing))
-    lines = "registry=https://index.test/npm/", "@team:registry=https://other.test/team/"
-    lines += f"cafile={ca_with_key}", f"//index.test/npm/:_authToken={SECRET}"
-    put(home / ".npmrc", "\n".join(lines))
-    install = "npm install --silent --no-audit --no-update-notifier ms @team/ms"
-    result, _ = run(f"{install} && node -r ms -r @team/ms -e 0 && {TELL_ALL}", "@npm")
+    lines = [
+        f"\ufeffregistry = https://index.test/{FEED}/ ; ours",
+        "@team:registry=https://me:${TEAM_PASSWORD}@other.test/team/",
+        f"cafile={put(home / FEED / 'ca.pem', ca_with_key.read_bytes())}",
+        f"//index.test/{FEED}/:_authToken={SECRET}",
+    ]
+    put(home / ".npmrc", "\r\n".join(lines))
+    install, shown = "npm install --silent --no-audit --no-update-notifier", []
+    if client == "yarn":
+        install, shown = "/yarn/bin/yarn -s add", [(installed("yarn").parent.parent, "/yarn")]
+    code = f"{install} ms @team/ms && node -r ms -r @team/ms -e 0 && {TELL_ALL}"
+    result, _ = run(code, "@npm", {"TEAM_PASSWORD": SECRET}, read_only=shown)
     assert result.stdout.startswith("7\n7\n"), result
+    assert set(result.enforced["allow_hosts"]) == {
+        *("index.test:443", "other.test:443", "files.test:443")
+    }
     assert_nothing_leaked(result)
+
+
+def test_a_scope_with_a_broken_registry_does_not_fall_back_on_the_default(lab, run, home):
+    need_program("npm")
+    put(home / ".npmrc", "@team:registry=${NOT_SET}")
+    environ = {"NPM_CONFIG_REGISTRY": f"http://index.test/{FEED}/"}
+    result, _ = run("npm view @team/private; npm view public", "@npm", environ)
+    assert "@team:registry is not an HTTP URL" in result.warnings[0]
+    asked = repr(lab.seen("http"))
+    assert f"/{FEED}/public" in asked and "private" not in asked
+
+
+def test_the_public_registry_is_allowed_by_yarns_name_too(run):
+    need_program("npm")
+    yarn = installed("yarn").parent.parent
+    result, _ = run("/yarn/bin/yarn config get registry", "@npm", read_only=[(yarn, "/yarn")])
+    _, its_own = result.enforced["allow_hosts"]
+    assert result.stdout.strip() == f"https://{its_own.removesuffix(':443')}"
+
+
+def test_an_npmrc_is_read_as_npm_reads_it(home):
+    need_program("npm")
+    text = (
+        "; @a:registry=x\n# @b:registry=x\n\n @c:registry = 'http://c/#1' \n@d:registry=http://d/;2\n"
+        '"@e:registry"="http://e/\\u0061;"\n@f:registry=old\n@f:registry=http://f/\\#${PART}\n'
+        "@g:registry=http://g/?a=${NOT_SET}\n[section]\n@h:registry=x\n"
+    )
+    env = {"PATH": "/usr/bin:/usr/local/bin", "HOME": str(home), "PART": "part"}
+    put(home / ".npmrc", text)
+    theirs = json.loads(outside(["npm", "config", "list", "--json"], env=env, cwd="/"))
+    ours = npmrc.parse(text, env)
+    assert ours == {key: theirs[key] for key in theirs if key[0] == "@"} and len(ours) == 5
 
 
 def test_gem(lab, run, home, ca_with_key, tmp_path):
@@ -194,7 +308,9 @@ def test_gem(lab, run, home, ca_with_key, tmp_path):
     assert_nothing_leaked(result)
 
 
-def test_cargo(lab, run, home, ca_with_key, workspace):
+@pytest.fixture
+def fetch_crate(lab, run, workspace):
+    """Fetch a project's one dependency, which is written with `more` after its version."""
     need_program("cargo")
     manifest = '[package]\nname = "{}"\nversion = "1.0.0"\n'
     crate = tarball({"demo-1.0.0/Cargo.toml": manifest.format("demo"), "demo-1.0.0/src/lib.rs": ""})
@@ -203,18 +319,40 @@ def test_cargo(lab, run, home, ca_with_key, workspace):
     entry = {"name": "demo", "vers": "1.0.0", "deps": [], "features": {}}
     entry["cksum"] = hashlib.sha256(crate).hexdigest()
     put(lab.www / "cargo/de/mo/demo", json.dumps(entry))
-    put(
-        home / ".cargo/config.toml",
-        f'source.crates-io.replace-with = "ours"\nhttp.cainfo = "{ca_with_key}"\n'
-        f'source.ours.registry = "sparse+https://me:{SECRET}@index.test/cargo/"\n',
-    )
-    put(workspace / "Cargo.toml", manifest.format("app") + '[dependencies]\ndemo = "1"\n')
     put(workspace / "src/lib.rs", "")
     before_1_68 = {"RUSTC_BOOTSTRAP": "1", "CARGO_UNSTABLE_SPARSE_REGISTRY": "true"}
-    result, _ = run(f"cargo fetch && {TELL_ALL}", "@cargo", workspace=workspace, env=before_1_68)
-    assert "Downloaded demo v1.0.0" in result.stderr, result
-    assert result.enforced["allow_hosts"] == ["index.test:443", "files.test:443"]
-    assert_nothing_leaked(result)
+
+    def fetch(more="", **environ):
+        needs = f'[dependencies.demo]\nversion = "1"\n{more}'
+        put(workspace / "Cargo.toml", manifest.format("app") + needs)
+        code = f"cargo fetch && {TELL_ALL}"
+        result, _ = run(code, "@cargo", environ, workspace=workspace, env=before_1_68)
+        assert "Downloaded demo v1.0.0" in result.stderr, result
+        assert_nothing_leaked(result)
+        return result
+
+    return fetch
+
+
+@pytest.mark.parametrize("project_has_it_too", [False, True])
+def test_cargo(fetch_crate, home, ca_with_key, workspace, project_has_it_too):
+    settings = 'source.crates-io.replace-with = "near"\nsource.near.replace-with = "ours"\n'
+    settings += 'source.near.registry = "https://other.test/replaced"\n'
+    settings += 'source.ours.registry = "sparse+https://{}index.test/cargo/"\n'
+    trust = f'http.cainfo = "{ca_with_key}"'
+    put(home / ".cargo/config.toml", settings.format(f"me:{SECRET}@") + trust)
+    if project_has_it_too:
+        put(workspace / ".cargo/config.toml", settings.format(""))
+    assert fetch_crate().enforced["allow_hosts"] == ["index.test:443", "files.test:443"]
+
+
+@pytest.mark.parametrize("name", ["my_reg", "my-reg"])
+def test_a_registry_from_a_variable_of_cargos_has_each_spelling(lab, fetch_crate, home, name):
+    put(home / ".cargo/config.toml", f'registries.{name}.index = "sparse+https://other.test/"')
+    url = f"sparse+https://me:{SECRET}@index.test/cargo/"
+    environ = {"CARGO_REGISTRIES_MY_REG_INDEX": url, "CARGO_HTTP_CAINFO": str(lab.ca)}
+    result = fetch_crate(f'registry = "{name}"', **environ)
+    assert "other.test:443" not in result.enforced["allow_hosts"]
 
 
 @pytest.mark.parametrize("program", ["pip", "cargo"])

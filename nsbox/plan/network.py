@@ -28,7 +28,7 @@ _PRESETS = {
     b"poetry": "@pip",
     b"np": "@npm",
     b"pnpm": "@npm",
-    b"yarn": "@npm",
+    b"yarn": "@npm --allow-host registry.yarnpkg.com",  # which lock files name, even with a mirror
     b"cargo": "@cargo",
     b"gem": "@gem",
     b"bundle": "@gem",

@@ -25,6 +25,9 @@ class _Survey(index.Survey):
     def authorities(self, *paths, text=""):
         return None
 
+    def default_authorities(self, also):
+        return None
+
     def visit(self, url, read=True):
         if index.is_http(url):
             self._allow(*index._place(url))
@@ -43,7 +46,8 @@ def _settings(url):
 
 
 def surveyed(manager, url, page):
-    asker = SimpleNamespace(env={}, rely_on=lambda *_: None, dialled=lambda _: [], program=str)
+    env = dict.fromkeys(["UV_CONFIG_FILE", "npm_config_userconfig"], "/dev/null")
+    asker = SimpleNamespace(env=env, rely_on=lambda *_: None, dialled=lambda _: [], program=str)
     asker.find, asker.output = lambda *names: names[0], lambda *_, **env: _settings(url)[manager]
     survey = _Survey(page)
     managers.BY_NAME[manager](asker, survey)

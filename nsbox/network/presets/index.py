@@ -10,7 +10,7 @@ import re
 import socket
 import ssl
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 
@@ -42,8 +42,15 @@ def _place(url: str) -> tuple[str, int]:
 
 
 def _read(path: str) -> bytes:
-    with open(os.path.join("/", os.path.expanduser(path)), "rb") as file:
+    """Read a file, or all the files of a folder."""
+    if os.path.isdir(path := os.path.join("/", os.path.expanduser(path))):
+        return b"".join(_read(each.path) for each in os.scandir(path) if each.is_file())
+    with open(path, "rb") as file:
         return file.read()
+
+
+def _certificates(content: bytes) -> bytes:
+    return b"".join(each + b"\n" for each in dict.fromkeys(_CERTIFICATE.findall(content)))
 
 
 class Survey:
@@ -66,17 +73,30 @@ class Survey:
         path = next(filter(None, [*paths, os.environ.get("SSL_CERT_FILE"), fallback]), None)
         if not (path or text):
             return None
-        if text or not path:
-            content = text.encode()
-        elif os.path.isdir(path):
-            entries = [each.path for each in os.scandir(path) if each.is_file()]
-            content = b"".join(map(_read, entries))
-        else:
-            content = _read(path)
-        if not (bundle := b"".join(each + b"\n" for each in _CERTIFICATE.findall(content))):
+        content = text.encode() if text or not path else _read(path)
+        if not (bundle := _certificates(content)):
             raise ValueError(f"{path or 'the configured CA'} holds no certificate; mend that")
         self._tls.load_verify_locations(cadata=bundle.decode())
         return self.file("ca.pem", bundle)
+
+    def default_authorities(self, also: str | None) -> str | None:
+        """Show a file for `SSL_CERT_FILE`, if the user has set that or `also` names a shown file.
+
+        Every program reads it in place of the system's authorities, so `also` only adds to those.
+        """
+        named = [os.environ.get("SSL_CERT_FILE"), *os.environ.get("SSL_CERT_DIR", "").split(":")]
+        if not (also or any(named)):
+            return None
+        named[0] = named[0] or ssl.get_default_verify_paths().openssl_cafile
+        content = self.found.files[also] if also else b""
+        for path in filter(None, named):
+            with suppress(OSError):  # as OpenSSL does
+                content += _read(path)
+        bundle = _certificates(content)
+        return self.file("all-ca.pem", bundle) if bundle else None
+
+    def warn(self, message: str) -> None:
+        self.found.warnings.append(f"@{self._name}: {message}")
 
     def source(self, url: str) -> str:
         """Allow a configured source. Returns its URL as the sandbox may know it."""
@@ -86,7 +106,7 @@ class Survey:
         else:
             self._allow(host, port)
         if (bare := without_credentials(url)) != url:
-            self.found.warnings.append(f"@{self._name}: the credentials for {host} are left out")
+            self.warn(f"the credentials for {host} are left out")
         return bare
 
     def _allow(self, host: str, port: int) -> None:
@@ -100,10 +120,8 @@ class Survey:
             yield
         except (OSError, ValueError, http.client.HTTPException, Denied, dialling.Unreachable) as e:
             self.incomplete = True
-            self.found.warnings.append(
-                f"@{self._name}: cannot ask {_place(url)[0]} where its files are: "
-                f"{without_credentials(str(e))[:300]}"
-            )
+            why = without_credentials(str(e))[:300]
+            self.warn(f"cannot ask {_place(url)[0]} where its files are: {why}")
 
     def visit(self, url: str, read: bool = True) -> tuple[str, str]:
         """Allow each host on the way to `url`. Returns the last URL and its text, if it has any."""

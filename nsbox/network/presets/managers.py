@@ -12,8 +12,14 @@ import tempfile
 from typing import Any
 from urllib.parse import urljoin
 
+from nsbox.network.presets import npmrc
 from nsbox.network.presets.asking import Asker
-from nsbox.network.presets.index import Survey, is_http
+from nsbox.network.presets.index import Survey, is_http, without_credentials
+from nsbox.network.presets.uv import Uv
+
+# Two names of one registry. Yarn 1 writes its own into lock files, and fetches from there.
+_NPM_REGISTRY, _YARN_REGISTRY = "https://registry.npmjs.org/", "https://registry.yarnpkg.com/"
+_SOURCE_KEYS = "replace-with", "registry", "git", "branch", "tag", "rev"  # cargo's
 
 
 def _pip(asker: Asker, survey: Survey) -> None:
@@ -29,6 +35,7 @@ def _pip(asker: Asker, survey: Survey) -> None:
         for section, key, value in listed
         if section == wanted
     }
+    has_mirror = "index-url" in config or "extra-index-url" in config
     if "index-url" not in config:
         usage = asker.output([*argv, "install", "--help"])
         if not (default := re.search(r"--index-url[^(]*\(default\s+(\S+)\)", usage)):
@@ -38,16 +45,23 @@ def _pip(asker: Asker, survey: Survey) -> None:
     bundles = (asker.env.get(name) for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))
     if bundle := survey.authorities(config.get("cert"), *bundles):
         env["PIP_CERT"] = bundle
+    if bundle := survey.default_authorities(also=bundle):  # for uv
+        env["SSL_CERT_FILE"] = bundle
     if "trusted-host" in config:
         env["PIP_TRUSTED_HOST"] = " ".join(config["trusted-host"].split())
+    indexes, for_uv = [], dict[str, Any]()
     for key in "index-url", "extra-index-url", "find-links":
         if urls := [url for url in config.get(key, "").split() if is_http(url)]:
-            name = key.upper().replace("-", "_")
-            env[f"PIP_{name}"] = " ".join(map(survey.source, urls))
-            env |= {} if key == "find-links" else {f"UV_{name}": env[f"PIP_{name}"]}
-        for url in urls if key != "find-links" else ():
-            with survey.learning(url):
-                _follow_simple_index(survey, url.partition("?")[0].rstrip("/") + "/")
+            shown = [*map(survey.source, urls)]
+            env[f"PIP_{key.upper().replace('-', '_')}"] = " ".join(shown)
+            if key != "find-links":
+                indexes += urls
+                for_uv[key] = shown[0] if key == "index-url" else shown
+    uv = Uv(asker, survey)
+    uv.configure(for_uv if has_mirror else {})
+    for url in dict.fromkeys([*indexes, *uv.indexes]):
+        with survey.learning(url):
+            _follow_simple_index(survey, url.partition("?")[0].rstrip("/") + "/")
 
 
 def _follow_simple_index(survey: Survey, index: str) -> None:
@@ -64,24 +78,41 @@ def _follow_simple_index(survey: Survey, index: str) -> None:
 
 
 def _npm(asker: Asker, survey: Survey) -> None:
-    asker.rely_on("~/.npmrc")
-    argv = [asker.program("npm"), "config", "list", "--json"]
-    config = json.loads(asker.output(argv, npm_config_update_notifier="false"))
+    config = npmrc.settings(asker)
+    if not config.get("registry"):
+        raise ValueError("npm does not tell its registry; set that in ~/.npmrc")
     inline = config.get("ca") or []
     text = inline if isinstance(inline, str) else "\n".join(inline)
     paths = config.get("cafile"), asker.env.get("NODE_EXTRA_CA_CERTS")
     if bundle := survey.authorities(*paths, text=text):
         survey.found.env["NODE_EXTRA_CA_CERTS"] = bundle
-    keys = [key for key in config if re.fullmatch(r"(@[\w.-]+:)?registry", key)]
+    keys = [key for key in config if re.fullmatch(r"(@[\w.~-]+:)?registry", key) and config[key]]
     registries = {key: config[key] for key in keys if is_http(str(config[key]))}
-    lines = [f"{key}={json.dumps(survey.source(url))}\n" for key, url in registries.items()]
+    shown = {key: survey.source(url) for key, url in registries.items()}
+    for key in (key for key in keys if key not in registries):
+        survey.warn(f"{key} is not an HTTP URL, so its packages cannot be installed")
+        shown[key] = "http://registry.invalid/"  # or their names would go to the default registry
     # A file, not variables, so that a project's .npmrc still wins.
+    lines = [f"{key}={json.dumps(url)}\n" for key, url in shown.items()]
     survey.found.env["npm_config_globalconfig"] = survey.file("npmrc", "".join(lines).encode())
-    for url in set(registries.values()):
+    _yarn(survey, shown)
+    for url in dict.fromkeys(registries.values()):
         with survey.learning(url):
             _, page = survey.visit(url.rstrip("/") + "/ms")  # small, and in nearly every tree
             for tarball in re.findall(r'"tarball"\s*:\s*("[^"]*")', page)[-1:]:
                 survey.visit(json.loads(tarball), read=False)
+
+
+def _yarn(survey: Survey, registries: dict[str, str]) -> None:
+    """Yarn 1 follows npm's registries outside, but does not read the file that npm is given."""
+    if registries["registry"].rstrip("/") + "/" == _NPM_REGISTRY:
+        survey.source(_YARN_REGISTRY)
+        registries = {key: url for key, url in registries.items() if key != "registry"}
+    if registries:
+        # In / it looks only for options, so the file has one that names the file itself.
+        entries = {"--use-yarnrc": "/.yarnrc", **registries}
+        lines = [f"{json.dumps(key)} {json.dumps(value)}\n" for key, value in entries.items()]
+        survey.found.files["/.yarnrc"] = "".join(lines).encode()
 
 
 def _gem(asker: Asker, survey: Survey) -> None:
@@ -110,39 +141,61 @@ def _cargo(asker: Asker, survey: Survey) -> None:
     program = asker.program("cargo")
     argv = [program, "-Zunstable-options", "config", "get", "--format=json"]
     config = json.loads(asker.output(argv, RUSTC_BOOTSTRAP="1"))  # the command is not stable yet
-    indexes = {name: each.get("index") for name, each in config.get("registries", {}).items()}
-    for variable, url in asker.env.items():
-        if name := re.fullmatch(r"CARGO_REGISTRIES_(\w+)_INDEX", variable):
-            indexes[name[1].lower().replace("_", "-")] = url
     cainfo = asker.env.get("CARGO_HTTP_CAINFO") or config.get("http", {}).get("cainfo")
     if bundle := survey.authorities(cainfo):
         survey.found.env["CARGO_HTTP_CAINFO"] = bundle
-    tables = {f"registries.{json.dumps(n)}": ("index", url) for n, url in indexes.items() if url}
+    urls: list[str] = []
+
+    def shown(url: str) -> str:
+        urls.append(url)
+        bare = url.removeprefix("sparse+")
+        return url.removesuffix(bare) + survey.source(bare)
+
+    # A variable stays one, as it stands for each spelling of its name: my-reg, my_reg, My-Reg.
+    for variable, url in asker.env.items():
+        if re.fullmatch(r"CARGO_REGISTRIES_\w+_INDEX", variable) and _is_http_index(url):
+            survey.found.env[variable] = shown(url)
+    tables = {
+        f"registries.{json.dumps(name)}": {"index": shown(url)}
+        for name in config.get("registries", {})
+        if _is_http_index(url := _index_of(name, config, asker.env))
+    }
+    # Each keeps its name, since cargo refuses two names for one source and a project may have it.
+    sources = config.get("source", {})
+    for name, source in sources.items():
+        if _is_http_index(_replacement(name, config, asker.env)):
+            table = {key: without_credentials(source[key]) for key in _SOURCE_KEYS if key in source}
+            if "replace-with" not in source and "registry" in source:
+                table["registry"] = shown(source["registry"])
+            tables[f"source.{json.dumps(name)}"] = table
+    if not _is_http_index(_replacement("crates-io", config, asker.env)):
+        for place in _default_index(asker, program):
+            shown(f"sparse+https://{place}/")
     lines = []
-    if mirror := _replacement(config.get("source", {}), indexes):
-        tables["source.mirror"] = "registry", mirror
-        lines.append('[source.crates-io]\nreplace-with = "mirror"\n')
-    urls = [] if mirror else [f"sparse+https://{each}/" for each in _default_index(asker, program)]
-    for url in urls:
-        survey.source(url.removeprefix("sparse+"))
-    for table, (key, url) in tables.items():
-        if is_http(bare := url.removeprefix("sparse+")):
-            shown = url.removesuffix(bare) + survey.source(bare)
-            lines.append(f"[{table}]\n{key} = {json.dumps(shown)}\n")
-            urls.append(url)
+    for title, table in tables.items():
+        lines += [f"[{title}]\n", *(f"{key} = {json.dumps(table[key])}\n" for key in table)]
     # Cargo reads this from every folder above the project's, and a variable cannot name a source.
     survey.found.files["/.cargo/config.toml"] = "".join(lines).encode()
-    for url in urls:
+    for url in dict.fromkeys(urls):
         with survey.learning(url.removeprefix("sparse+")):
             _follow_cargo_index(survey, url)
 
 
-def _replacement(sources: dict[str, Any], indexes: dict[str, str | None]) -> str | None:
-    name = "crates-io"
+def _is_http_index(url: str) -> bool:
+    return is_http(url.removeprefix("sparse+"))
+
+
+def _index_of(registry: str, config: dict[str, Any], env: dict[str, str]) -> str:
+    variable = f"CARGO_REGISTRIES_{registry.upper().replace('-', '_')}_INDEX"
+    return str(env.get(variable) or config.get("registries", {}).get(registry, {}).get("index", ""))
+
+
+def _replacement(name: str, config: dict[str, Any], env: dict[str, str]) -> str:
+    """The index at the end of a source's chain of replacements, or nothing."""
+    sources = config.get("source", {})
     for _ in sources:
         name = sources.get(name, {}).get("replace-with", name)
-    url = sources.get(name, {}).get("registry") or indexes.get(name)
-    return url if url and is_http(url.removeprefix("sparse+")) else None
+    return str(sources.get(name, {}).get("registry") or _index_of(name, config, env))
 
 
 def _default_index(asker: Asker, program: str) -> list[str]:
