@@ -24,6 +24,7 @@ from nsbox.workspace import (
     pending,
 )
 from nsbox.workspace.folder import Folder
+from nsbox.workspace.shortcut import Shortcut
 
 pytestmark = pytest.mark.usefixtures("state")
 both_stages = pytest.mark.parametrize("mode", ["rw", "copy"])
@@ -357,6 +358,11 @@ def test_no_ref_is_applied_after_an_object_has_failed(repo, monkeypatch):
             raise OSError(errno.EIO, "broken")
         fill(target, source, path, *rest, **more)
 
+    def link_all_but_objects(shortcut, step):
+        return "/objects/" not in step.path and take(shortcut, step)
+
+    take = Shortcut.take
+    monkeypatch.setattr(Shortcut, "take", link_all_but_objects)
     monkeypatch.setattr(copying, "fill", fail_for_objects)
     before, result = files(repo / ".git"), inside(COMMIT, repo)
     assert files(repo / ".git") == before

@@ -7,16 +7,19 @@ import mmap
 import os
 import signal
 import sqlite3
+import stat
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 from support import MIB, NSBOX, after_mounting, cli, need, need_program, outside, report, sh
 
 import nsbox
+from nsbox.workspace import apply as applying
 from nsbox.workspace import syncing, writers
 from nsbox.workspace.folder import Folder
+from nsbox.workspace.shortcut import Shortcut
 
 pytestmark = pytest.mark.usefixtures("state")
 both_stages = pytest.mark.parametrize("mode", ["rw", "copy"])
@@ -123,8 +126,8 @@ def test_a_writer_that_breaks_the_lease_sends_the_caller_no_signal(workspace, mo
     numbers = signal.SIGIO, signal.SIGURG
     before = [signal.signal(number, lambda *what: received.append(what)) for number in numbers]
     try:
-        with Folder(str(workspace)) as top:
-            assert not writers.has_writer(top, "f", path.stat())
+        with Folder(str(workspace)) as top, writers.Writers() as found:
+            assert not found.have(top, "f", path.stat())
     finally:
         list(map(signal.signal, numbers, before))
     assert (received, signal.sigpending()) == ([], set())
@@ -283,3 +286,102 @@ def test_a_stage_that_may_not_have_reached_the_disk_is_not_replayed(workspace, s
     assert "restarted" in report("changes", "list")[0]["reason"]
     assert (apply(run_id).returncode, (workspace / "f").read_text()) == (123, "good")
     assert apply(run_id, "--force").returncode == 0
+
+
+def inodes(folder):
+    return {path.name: path.lstat().st_ino for path in folder.iterdir()}
+
+
+@both_stages
+def test_plain_files_are_linked_from_the_stage_and_keep_nothing_of_it(workspace, state, mode):
+    (workspace / "edited").write_text("old\n")
+    code = "echo new | tee -a edited added setgid marked; chmod g+s setgid"
+    mark = "import os; os.setxattr('marked', 'user.mine', b'1')"
+    with nsbox.Sandbox(workspace=workspace, workspace_mode=mode) as box:
+        box.run(code, check=True)
+        box.run(["python3", "-c", mark], check=True)
+        (stage,) = state.glob("changes/*/files")
+        staged = inodes(stage)
+        assert not box.commit().apply_error
+        assert {name for name, _ in inodes(workspace).items() & staged.items()} == {
+            "edited",
+            "added",
+        }
+        box.run("echo later | tee edited added", check=True)
+        assert (workspace / "edited").read_text() == "old\nnew\n"
+        box.rollback()
+    top = workspace.stat()
+    for path in workspace.iterdir():
+        info = path.stat()
+        assert (info.st_uid, info.st_gid, info.st_nlink) == (top.st_uid, top.st_gid, 1)
+        assert not info.st_mode & stat.S_ISGID
+        assert os.listxattr(path) == (["user.mine"] if path.name == "marked" else [])
+
+
+HIDE_A_DESCRIPTOR = """
+import os, socket, time
+ends = socket.socketpair()
+socket.send_fds(ends[0], [b"."], [fd := os.open("f", os.O_WRONLY | os.O_CREAT)])
+os.close(fd); os.chdir("/")
+if os.fork() == 0:
+    os.closerange(0, 3); time.sleep(60)
+"""
+
+
+@both_stages
+def test_no_file_is_applied_while_the_sandbox_could_still_write_to_it(workspace, mode):
+    with nsbox.Sandbox(workspace=workspace, workspace_mode=mode) as box:
+        box.run(["python3", "-c", HIDE_A_DESCRIPTOR], check=True)
+        with pytest.raises(nsbox.SandboxError, match="in use"):
+            box.commit()
+        assert not os.listdir(workspace)
+        box.commit(kill=True)
+        assert os.listdir(workspace) == ["f"]
+
+
+def test_a_stage_on_another_file_system_is_copied(workspace):
+    script = "echo old > e; nsbox exec -w . sh -c 'mkdir d; echo new | tee e f > d/g'; cat e f d/g"
+    assert on_a_small_disk(workspace, "10m", script) == ["new"] * 3
+
+
+@pytest.mark.parametrize("event", ["edit", "create", "open", "link"])
+def test_what_the_host_does_just_before_a_step_is_not_lost(workspace, tmp_path, monkeypatch, event):
+    outside("mkdir d ../elsewhere; echo old | tee d/edited d/deleted", cwd=workspace)
+    run, files = applying._Pass.run, ExitStack()
+    commands = {
+        "edit": "echo host | tee -a d/edited d/deleted",
+        "create": "echo host > d/added",
+        "open": "true",
+        "link": "mv d/* ../elsewhere; rmdir d; ln -s ../elsewhere d",
+    }
+    expected = {"create": {"d/added"}, "link": {"d/added", "d/edited"}}
+
+    def run_after_the_host(*arguments):
+        outside(commands[event], cwd=workspace)
+        for path in (workspace / "d").iterdir() if event == "open" else ():
+            files.enter_context(path.open("a"))
+        run(*arguments)
+
+    monkeypatch.setattr(applying._Pass, "run", run_after_the_host)
+    with files:
+        result = sh("echo box | tee d/added d/edited; rm d/deleted", workspace=workspace)
+    assert withheld(result) == expected.get(event, {"d/edited", "d/deleted"})
+    for path in (workspace / name for name in withheld(result)):
+        assert not path.exists() or "box" not in path.read_text()
+    assert (workspace / "d/deleted").exists() == (event != "create")
+
+
+def test_a_journal_that_was_half_linked_is_finished_and_keeps_a_later_edit(workspace, monkeypatch):
+    def fill_the_disk(self, step):
+        if step.path == "c":
+            raise OSError(errno.ENOSPC, "the disk is full")
+        return take(self, step)
+
+    take = Shortcut.take
+    with monkeypatch.context() as patch:
+        patch.setattr(Shortcut, "take", fill_the_disk)
+        assert "not all applied" in sh("echo box | tee a b c", workspace=workspace).apply_error
+    assert (workspace / "a").stat().st_nlink == 2
+    (workspace / "a").write_text("host\n")
+    assert "finished applying" in sh("true", workspace=workspace).warnings[0]
+    assert outside("cat a b c; stat -c %h a", cwd=workspace).split() == ["host", "box", "box", "1"]

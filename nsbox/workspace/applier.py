@@ -14,7 +14,9 @@ from nsbox.workspace import copying
 from nsbox.workspace.conflicts import Conflicts
 from nsbox.workspace.folder import Folder, ancestors, is_dir
 from nsbox.workspace.owners import HostOwners
+from nsbox.workspace.shortcut import Shortcut
 from nsbox.workspace.store import ChangeSet, Step, signature
+from nsbox.workspace.writers import Writers
 
 
 class Applier:
@@ -27,6 +29,7 @@ class Applier:
         stage: Folder,
         host: Folder,
         conflicts: Conflicts,
+        writers: Writers,
         force: bool,
     ) -> None:
         self._stage, self._host, self._conflicts, self.force = stage, host, conflicts, force
@@ -34,6 +37,7 @@ class Applier:
         self._sync, self._staged = changes.sync, cache(stage.stat)
         self._user = changes.sandbox_user
         self._brief_name = f".nsbox-{changes.token}"
+        self.shortcut = Shortcut(stage, host, self._owners, writers, self._brief_name)
         # These two are by the inode in the stage, so that a file with many names is written once.
         self._drafts: dict[int, int] = {}
         self._first_names: dict[int, str] = {}
@@ -54,6 +58,7 @@ class Applier:
             self._first_names.setdefault(new.st_ino, step.path)
 
     def close(self) -> None:
+        self.shortcut.close()
         while self._drafts:
             os.close(self._drafts.popitem()[1])
         self.drafted = 0
@@ -85,9 +90,10 @@ class Applier:
             yield *place(step.path.rpartition("/")[0]), taken, freed
 
     def _stat(self, path: str) -> os.stat_result | None:
-        with suppress(PermissionError):  # its step will say so
+        try:
             return self._host.stat(path)
-        return None
+        except PermissionError:  # its step will say so
+            return None
 
     def draft(self, step: Step) -> None:
         if step.action != "put":

@@ -1,6 +1,6 @@
 """Carrying out a journal.
 
-The stage is only read, each file appears whole or not at all, and every step first looks at what
+The stage keeps its files, each file appears whole or not at all, and every step first looks at what
 is there. So after a kill or a full disk the same journal is simply carried out again.
 
 Against a power cut, a file's data is on the disk before it gets its name, and the new names are
@@ -16,7 +16,7 @@ import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 
 from nsbox.linux import kernelfs
 from nsbox.workspace import copying, databases, protect, syncing
@@ -25,6 +25,7 @@ from nsbox.workspace.conflicts import Conflicts
 from nsbox.workspace.folder import ABSENT, Folder, ancestors
 from nsbox.workspace.holds import Holds
 from nsbox.workspace.store import CONFLICT, ChangeSet, Step
+from nsbox.workspace.writers import Writers
 
 THROUGH_A_LINK = "a link has taken the place of a folder above it"
 _PASSING = errno.ENOSPC, errno.EDQUOT, *kernelfs.SHORTAGES
@@ -38,35 +39,55 @@ def carry_out(changes: ChangeSet, force: bool, last_try: bool) -> None:
 
     Raises OSError on a shortage that may pass, and PermissionError unless this is the `last_try`.
     """
-    with Folder(changes.files) as stage, Folder(changes.workspace) as host:
-        steps, conflicts = changes.steps or [], Conflicts(changes, stage, host)
-        files = databases.find(steps, stage, host)
-        if not force:
-            steps = conflicts.hold(steps, files, last_try)
-        steps = Holds(steps, stage, files).steps()
+    with Folder(changes.files) as stage, Folder(changes.workspace) as host, Writers() as writers:
+        steps, conflicts = changes.steps or [], Conflicts(changes, stage, host, writers)
+        with stage.reusing(), host.reusing():
+            files = databases.find(steps, stage, host)
+            if not force:
+                steps = conflicts.hold(steps, files, last_try)
+            if any(step.hold for step in steps):
+                steps = _with_reasons(steps, Holds(steps, stage, files))
         steps = protect.before_applying(steps, stage, host, changes, force)
         follow = partial(
             protect.after_failure, steps=steps, stage=stage, host=host, changes=changes
         )
         holds = Holds(steps, stage, files, follow)
-        with closing(Applier(changes, holds.steps(), stage, host, conflicts, force)) as applier:
-            _Pass(changes, holds, applier, host, last_try).run(files)
-    changes.steps = [step for step in holds.steps() if step.hold]
+        steps = _with_reasons(steps, holds)
+        with closing(Applier(changes, steps, stage, host, conflicts, writers, force)) as applier:
+            _Pass(changes, steps, holds, applier, stage, host, last_try).run(files)
+    changes.steps = [steps[index].held(why) for index, why in sorted(holds.reasons.items())]
+
+
+def _with_reasons(steps: list[Step], holds: Holds) -> list[Step]:
+    steps = list(steps)
+    for index, why in holds.reasons.items():
+        steps[index] = steps[index].held(why)
+    return steps
 
 
 class _Pass:
     """The order of the steps, and of the syncs between them."""
 
     def __init__(
-        self, changes: ChangeSet, holds: Holds, applier: Applier, host: Folder, last_try: bool
+        self,
+        changes: ChangeSet,
+        steps: list[Step],
+        holds: Holds,
+        applier: Applier,
+        stage: Folder,
+        host: Folder,
+        last_try: bool,
     ) -> None:
         self._holds, self._applier, self._host, self._last_try = holds, applier, host, last_try
-        self._steps = holds.steps()
+        self._steps, self._stage = steps, stage
+        # Only a copy is made of a workspace that has further file systems within it.
+        self._most_room = changes.most_room if changes.overlay else None
         wanted = [step for step in self._steps if not step.hold]
         self._sync = changes.sync and any(step.kind or step.action == "put" for step in wanted)
         self._few = len(wanted) <= syncing.FEW
         self._unsynced: set[str] = set()
         self._batch: list[Unit] = []
+        self._copied = 0  # the batches that began with a file
         open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._batch_files = min(_BATCH_FILES, open_files // 4) if self._sync else 1
 
@@ -95,12 +116,17 @@ class _Pass:
         removed = {step.path for _, step in wanted if step.action in ("unlink", "rmdir")}
         rewritten = {files.get(step.path) for _, step in wanted if step.action == "put"}
         units: dict[str, Unit] = {}
+
+        @cache
+        def is_removed(folder: str) -> bool:
+            return not removed.isdisjoint([folder, *ancestors(folder)])
+
         for index, step in wanted:
             database = files.get(step.path) if step.kind else None
             if step.action == "finish":
                 finishes.append([index])
-            elif step.action in ("put", "mkdir") and not removed.isdisjoint(
-                [step.path, *ancestors(step.path)]
+            elif step.action in ("put", "mkdir") and (
+                step.path in removed or is_removed(step.path.rpartition("/")[0])
             ):
                 replacing.append([index])
             elif database and database in rewritten and step.action in ("put", "unlink"):
@@ -113,18 +139,34 @@ class _Pass:
 
     def _check_room(self, order: list[Unit]) -> None:
         """For the most that is in use at any one time, on each file system."""
+        if self._has_ample_room():
+            return
         used: dict[int, int] = defaultdict(int)
         peaks: dict[int, tuple[int, str]] = {}
         steps = (self._steps[index] for unit in order for index in unit)
-        for device, folder, taken, freed in self._applier.room_for(steps):
-            peaks[device] = max(peaks.get(device, (0, folder)), (used[device] + taken, folder))
-            used[device] += taken - freed
+        with self._stage.reusing(), self._host.reusing():
+            for device, folder, taken, freed in self._applier.room_for(steps):
+                if device not in peaks or used[device] + taken > peaks[device][0]:
+                    peaks[device] = max(0, used[device] + taken), folder
+                used[device] += taken - freed
         for needed, folder in peaks.values():
             with self._host.dir(folder, os.O_PATH) as fd:
                 copying.check_room(fd, needed, use_reserve=self._applier.force)
 
+    def _has_ample_room(self) -> bool:
+        """Then no file has to be looked at."""
+        if self._most_room is None:
+            return False
+        try:
+            copying.check_room(self._host.fd, self._most_room, use_reserve=self._applier.force)
+        except OSError:
+            return False
+        return True
+
     def _perform(self, units: Iterable[Unit]) -> None:
         for unit in units:
+            if self._take_shortcut(unit):
+                continue
             if not any(self._steps[index].action == "put" for index in unit):
                 if self._steps[unit[0]].action != "mkdir":
                     self._install_batch()
@@ -140,12 +182,34 @@ class _Pass:
             self._batch.append(unit)
             if len(self._batch) >= self._batch_files or self._applier.drafted > _BATCH_BYTES:
                 self._install_batch()
+            elif len(self._batch) == 1 and self._is_exception():
+                self._install_batch(one_by_one=True)
         self._install_batch()
+        self._applier.shortcut.close()
 
-    def _install_batch(self) -> None:
+    def _is_exception(self) -> bool:
+        """Whether to end a new batch at once, as the files that join it are copied, not linked."""
+        if not self._applier.drafts():  # a symbolic link, for one, needs no sync
+            return True
+        self._copied += 1
+        return self._applier.shortcut.has_linked and self._copied <= syncing.FEW
+
+    def _take_shortcut(self, unit: Unit) -> bool:
+        """No step overtakes a batch: a ref, for one, must come after its objects."""
+        index, shortcut = unit[0], self._applier.shortcut
+        if self._batch or len(unit) > 1 or index in self._holds.reasons:
+            return False
+        if not shortcut.take(step := self._steps[index]):
+            shortcut.close()  # the step may take long, or remove a folder that is open
+            return False
+        self._holds.done.add(index)
+        self._unsynced.add(step.path)
+        return True
+
+    def _install_batch(self, one_by_one: bool = False) -> None:
         if self._batch:
             if self._sync:
-                syncing.open_files(self._applier.drafts(), self._few)
+                syncing.open_files(self._applier.drafts(), self._few or one_by_one)
             for unit in self._batch:
                 self._install(unit)
             self._batch.clear()

@@ -6,20 +6,22 @@ import os
 from collections import defaultdict
 
 from nsbox.linux import kernelfs
-from nsbox.workspace import databases, writers
+from nsbox.workspace import databases
 from nsbox.workspace.copying import Comparer
 from nsbox.workspace.epochs import Epochs
 from nsbox.workspace.folder import Folder, is_dir
 from nsbox.workspace.store import CONFLICT, ChangeSet, Step, signature
+from nsbox.workspace.writers import Writers
 
 # Unlike a CONFLICT it can pass, so `nsbox changes apply` looks again.
 _OPEN = "is open for writing outside the sandbox"
 
 
 class Conflicts:
-    def __init__(self, changes: ChangeSet, stage: Folder, host: Folder) -> None:
+    def __init__(self, changes: ChangeSet, stage: Folder, host: Folder, writers: Writers) -> None:
         self._changes, self._stage, self._host = changes, stage, host
         self._comparer = Comparer(stage, host)
+        self._writers = writers
 
     def hold(self, steps: list[Step], files: dict[str, str], last_try: bool) -> list[Step]:
         """Before anything is changed. `files` are those of databases."""
@@ -39,7 +41,7 @@ class Conflicts:
                     raise
                 return f"reading it failed: {error.strerror}"
 
-        return [step._replace(hold=reason(step)) for step in steps]
+        return [step.held(reason(step)) for step in steps]
 
     def of(self, step: Step) -> str | None:
         if step.action in ("rmdir", "finish"):
@@ -51,7 +53,7 @@ class Conflicts:
             return None
         if signature(now) != step.expected:
             return CONFLICT
-        return f"it {_OPEN}" if writers.has_writer(self._host, step.path, now) else None
+        return f"it {_OPEN}" if self._writers.have(self._host, step.path, now) else None
 
     def is_done(self, step: Step, now: os.stat_result | None) -> bool:
         """By an earlier attempt at this journal, or by someone who wanted the same."""
@@ -75,7 +77,7 @@ class Conflicts:
             since = min(map(epochs.of_entry, paths))
             for path in (path for path in databases.files_of(database) if path not in paths):
                 now = self._host.stat(path)
-                if writers.has_writer(self._host, path, now):
+                if self._writers.have(self._host, path, now):
                     found[database] = f"it is one database with {path}, which {_OPEN}"
                 elif now and now.st_ctime_ns > since:
                     found[database] = f"it is one database with {path}, and {CONFLICT}"

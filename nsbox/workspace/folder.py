@@ -6,13 +6,15 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import BinaryIO, Self
 
 from nsbox.linux.paths import READ_SAFELY, birth_time, open_beneath, open_exact, open_regular
 
 _LIST = os.O_RDONLY | os.O_DIRECTORY
 ABSENT = errno.ENOENT, errno.ENOTDIR, errno.ELOOP
+_REUSES = 64  # of a folder's descriptor, after which it is checked that the path still leads there
+_SHORT_PATH = 1024  # characters that fit into the kernel's 4096 bytes, whichever they are
 
 
 def join(parent: str, name: str) -> str:
@@ -44,12 +46,23 @@ class Folder:
     def __init__(self, path: str) -> None:
         self.path = path
         self.fd = open_exact(os.fsencode(path), os.O_PATH | os.O_DIRECTORY)
+        self._cursor: Cursor | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         os.close(self.fd)
+
+    @contextmanager
+    def reusing(self) -> Iterator[None]:
+        """For a pass that changes nothing: siblings are found through one descriptor."""
+        self._cursor = cursor = Cursor(self)
+        try:
+            yield
+        finally:
+            self._cursor = None
+            cursor.close()
 
     @contextmanager
     def dir(self, path: str, flags: int = _LIST) -> Iterator[int]:
@@ -68,6 +81,9 @@ class Folder:
     def stat(self, path: str) -> os.stat_result | None:
         """None if it is not there, or can only be reached through a link."""
         try:
+            if self._cursor and _is_usual(path):
+                folder, name = self._cursor.find(path)
+                return None if folder is None else os.lstat(name, dir_fd=folder)
             fd = open_beneath(self.fd, os.fsencode(path), os.O_PATH | os.O_NOFOLLOW)
         except OSError as error:
             if error.errno in ABSENT:
@@ -78,12 +94,22 @@ class Folder:
         finally:
             os.close(fd)
 
+    def descriptor(self, path: str) -> int:
+        """For reading, of an entry of any kind but a link."""
+        if self._cursor and _is_usual(path):
+            folder, name = self._cursor.find(path)
+            if folder is not None:
+                return os.open(name, READ_SAFELY | os.O_NOFOLLOW, dir_fd=folder)
+        return open_beneath(self.fd, os.fsencode(path), READ_SAFELY)
+
     def entries(self, path: str) -> dict[str, os.stat_result]:
         found = {}
         with self.dir(path) as fd:
             for name in sorted(os.listdir(fd)):
-                with suppress(FileNotFoundError):
+                try:
                     found[name] = os.lstat(name, dir_fd=fd)
+                except FileNotFoundError:
+                    continue
         return found
 
     def born(self, path: str) -> int:
@@ -116,6 +142,42 @@ class Folder:
                 if error.errno in (errno.ENODATA, errno.EOPNOTSUPP):
                     return None
                 raise
+
+
+class Cursor:
+    """Keeps the folder of the last path open, as the next path is usually in the same one."""
+
+    def __init__(self, top: Folder) -> None:
+        self._top, self._path, self._uses_left = top, "", 0
+        self._fd: int | None = None
+
+    def find(self, path: str) -> tuple[int | None, str]:
+        """The folder, valid until the next call, and the name in it. None if there is no folder."""
+        above, _, name = path.rpartition("/")
+        if name == "..":
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV), path)
+        if above != self._path or not self._uses_left:
+            self.close()
+            try:
+                self._fd = open_beneath(
+                    self._top.fd, os.fsencode(above), os.O_PATH | os.O_DIRECTORY
+                )
+            except OSError as error:
+                if error.errno not in ABSENT:
+                    raise
+            self._path, self._uses_left = above, _REUSES
+        self._uses_left -= 1
+        return self._fd, name
+
+    def close(self) -> None:
+        fd, self._fd, self._uses_left = self._fd, None, 0
+        if fd is not None:
+            os.close(fd)
+
+
+def _is_usual(path: str) -> bool:
+    """Whether it ends in a name, and is not too long to be opened in one piece."""
+    return 0 < len(path) < _SHORT_PATH and path[-1] not in "/."
 
 
 def identity(path: str) -> list[int]:

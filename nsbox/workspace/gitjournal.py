@@ -46,6 +46,7 @@ class Journal:
     def __init__(self, steps: list[Step], stage: Folder, host: Folder) -> None:
         self.steps, self.stage, self.host = list(steps), stage, host
         self._is_repository = cache(lambda folder: gitdirs.is_repository(folder, stage, host))
+        self._depths: dict[str, int | None] = {"": None}
         self.index = cache(self._index)
         self.places = {step.path: place for step in steps if (place := self._locate(step))}
         self.written = {step.path for step in steps if step.action == "put"}
@@ -61,15 +62,32 @@ class Journal:
                 self._object_removals[place.repository].append(step.path)
 
     def _locate(self, step: Step) -> Place | None:
-        parts = step.path.split("/")
-        for depth, name in enumerate(parts):
-            if name == ".git":
-                is_pointer = depth == len(parts) - 1 and step.action in ("put", "unlink")
-                return None if is_pointer else self._descend(parts, depth + 1)
-            known = name in _OTHER or (name and _STATE.fullmatch(name))
-            if known and self._is_repository("/".join(parts[:depth])):
-                return self._descend(parts, depth)
-        return None
+        folder, _, name = step.path.rpartition("/")
+        if (depth := self._git_depth(folder)) is None:
+            is_pointer = name == ".git" and step.action in ("put", "unlink")
+            if is_pointer or (depth := self._starts_git_folder(folder, name)) is None:
+                return None
+        return self._descend(step.path.split("/"), depth)
+
+    def _git_depth(self, folder: str) -> int | None:
+        """How many names the outermost git folder has that this one is part of, if any."""
+        unknown = []
+        while folder not in self._depths:
+            unknown.append(folder)
+            folder = folder.rpartition("/")[0]
+        depth = self._depths[folder]
+        for folder in reversed(unknown):
+            if depth is None:
+                depth = self._starts_git_folder(*folder.rpartition("/")[::2])
+            self._depths[folder] = depth
+        return depth
+
+    def _starts_git_folder(self, folder: str, name: str) -> int | None:
+        """The same for an entry of a folder that is part of none."""
+        if name == ".git":
+            return join(folder, name).count("/") + 1
+        known = name in _OTHER or (name and _STATE.fullmatch(name))
+        return join(folder, name).count("/") if known and self._is_repository(folder) else None
 
     def _descend(self, parts: list[str], depth: int) -> Place:
         family = repository = "/".join(parts[:depth])

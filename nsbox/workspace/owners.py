@@ -163,14 +163,16 @@ class HostOwners:
     def __init__(self, changes: ChangeSet, steps: list[Step], stage: Folder, host: Folder) -> None:
         self._changes, self._stage, self._host = changes, stage, host
         self._owners: dict[str, Owner] = {}
-        if changes.sandbox_user:
-            self._find(steps)
+        self._usual: Owners | None = None
+        if changes.sandbox_user and changes.owner:
+            self._usual = Owners(_pair(changes.sandbox_user), _pair(changes.owner))
+            with stage.reusing(), host.reusing():
+                self._find(steps)
 
     def of(self, path: str) -> Owners | None:
-        if not (self._changes.sandbox_user and self._changes.owner):
-            return None
-        outside = self._owners.get(path, _pair(self._changes.owner))
-        return Owners(_pair(self._changes.sandbox_user), outside)
+        if self._usual and path in self._owners:
+            return Owners(self._usual.old, self._owners[path])
+        return self._usual
 
     def _find(self, steps: list[Step]) -> None:
         before: dict[str, Owner] = {}  # those that are replaced or removed, if another owner's

@@ -25,22 +25,29 @@ Task = Iterator["Step | Task"]
 def journal(changes: ChangeSet) -> None:
     with Folder(changes.files) as stage, Folder(changes.workspace) as host:
         scanner = _Scanner(changes, stage, host)
-        steps, tasks = [], [scanner.folder("", os.fstat(stage.fd), os.fstat(host.fd), False)]
-        while tasks:
-            item = next(tasks[-1], None)
-            if isinstance(item, Step):
-                steps.append(item)
-            elif item is None:
-                tasks.pop()
-            else:
+        with stage.reusing(), host.reusing():
+            top = scanner.folder("", os.fstat(stage.fd), os.fstat(host.fd), False)
+            changes.steps = protect.hold_back(list(_steps_of(top)), stage, host, changes)
+        changes.most_room = scanner.most_room
+
+
+def _steps_of(first: Task) -> Iterator[Step]:
+    tasks = [first]
+    while tasks:
+        for item in tasks[-1]:
+            if not isinstance(item, Step):
                 tasks.append(item)
-        changes.steps = protect.hold_back(steps, stage, host, changes)
+                break
+            yield item
+        else:
+            tasks.pop()
 
 
 class _Scanner:
     def __init__(self, changes: ChangeSet, stage: Folder, host: Folder) -> None:
         self._changes, self._stage, self._host = changes, stage, host
         self._epochs, self._comparer = Epochs(changes), Comparer(stage, host)
+        self.most_room = 0
         self._source = (
             Upper(changes, stage, host, self._epochs) if changes.overlay else Copy(changes, stage)
         )
@@ -112,6 +119,7 @@ class _Scanner:
             yield Step("mkdir", path, kind, hold=hold)
             yield self.folder(path, new, None, replaced)
             return
+        self.most_room += max(new.st_size, new.st_blocks * 512)
         # Maybe it was only opened for writing, or another run has written the same.
         comparable = old and (hold or new.st_mtime_ns == old.st_mtime_ns)
         if not (old and comparable and self._comparer.same(path, new, old)):

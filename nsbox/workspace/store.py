@@ -76,6 +76,7 @@ class ChangeSet:
     notes: list[str] = field(default_factory=list)
     sync: bool = True  # whether it and what it applies are to survive a power cut
     boot: str | None = None  # while the stage may not be on the disk: the boot that wrote it
+    most_room: int | None = None  # the journal needs no more bytes than this
 
     @property
     def files(self) -> str:

@@ -11,6 +11,7 @@ import stat
 import struct
 import threading
 from contextlib import suppress
+from typing import Self
 
 from nsbox.linux import kernelfs
 from nsbox.linux.calls import syscall
@@ -23,46 +24,62 @@ _BREAK = signal.SIGURG  # in place of SIGIO, which kills by default
 _REMOTE = 0x6969, 0xFF534D42, 0xFE534D42
 
 
-def has_writer(top: Folder, path: str, info: os.stat_result | None) -> bool:
-    """A writable shared mapping counts too, as it keeps the file open."""
-    if not (info and stat.S_ISREG(info.st_mode)):
-        return False
-    try:
-        file = top.open(path)
-    except BlockingIOError:  # a file server holds a write lease for its client
-        return True
-    except PermissionError:
-        if info.st_uid == os.geteuid():  # the helper for closed files can open it
-            raise
-        return False
-    except OSError as error:
-        if error.errno in (*ABSENT, errno.EINVAL):
-            return False
-        raise
-    with file:
+class Writers:
+    """Should a writer come during a lease, the signal goes to this thread, which discards it."""
+
+    def __enter__(self) -> Self:
+        self._thread = struct.pack("ii", _F_OWNER_TID, threading.get_native_id())
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, [_BREAK])
+        return self
+
+    def __exit__(self, *error: object) -> None:
         try:
-            _take_a_read_lease(file.fileno())
+            caught = iter(lambda: signal.sigtimedwait([_BREAK], 0), None)
+            if {each.si_code for each in caught} - {_POLL_MSG}:
+                os.kill(os.getpid(), _BREAK)  # that one was the caller's
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+    def have(self, top: Folder, path: str, info: os.stat_result | None) -> bool:
+        """A writable shared mapping counts too, as it keeps the file open."""
+        if not (info and stat.S_ISREG(info.st_mode)):
+            return False
+        try:
+            fd = top.descriptor(path)
+        except BlockingIOError:  # a file server holds a write lease for its client
+            return True
+        except PermissionError:
+            if info.st_uid == os.geteuid():  # the helper for closed files can open it
+                raise
+            return False
+        except OSError as error:
+            if error.errno in (*ABSENT, errno.EINVAL):
+                return False
+            raise
+        try:
+            return self.have_open(fd)
+        finally:
+            os.close(fd)
+
+    def have_open(self, fd: int) -> bool:
+        """The same for a file that this process has just opened for reading."""
+        try:
+            fcntl.fcntl(fd, fcntl.F_SETSIG, _BREAK)
+            fcntl.fcntl(fd, _F_SETOWN_EX, self._thread)
+            _take_a_read_lease(fd)
         except BlockingIOError:
-            return not _is_remote(file.fileno()) or _is_locked(file.fileno())
+            return not _is_remote(fd) or _is_locked(fd)
         except OSError as error:  # it is another user's, or its file system has no leases
             if error.errno in kernelfs.SHORTAGES:
                 raise
-            return _is_locked(file.fileno())
-    return False
+            return _is_locked(fd)
+        return False
 
 
 def _take_a_read_lease(fd: int) -> None:
-    """And give it back. Should a writer come in between, the signal goes to this thread alone."""
-    fcntl.fcntl(fd, fcntl.F_SETSIG, _BREAK)
-    fcntl.fcntl(fd, _F_SETOWN_EX, struct.pack("ii", _F_OWNER_TID, threading.get_native_id()))
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [_BREAK])
-    try:
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)  # a fork may hold a copy of `fd`
-    finally:
-        if (caught := signal.sigtimedwait([_BREAK], 0)) and caught.si_code != _POLL_MSG:
-            os.kill(os.getpid(), _BREAK)  # that one was the caller's
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    """And give it back, as a fork may hold a copy of `fd`."""
+    fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
 
 def _is_remote(fd: int) -> bool:
