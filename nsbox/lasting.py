@@ -138,7 +138,7 @@ class Lasting:
     def _conclude(self, ended: str, keep: str | None, facts: Mapping[str, Any] = {}) -> None:
         self.ended = ended
         self._box.close()
-        warnings, cause = list(facts.get("warnings", ())), self._details
+        warnings, cause = list(facts.get("warnings", [ended])), self._details
         if self._history:  # in case of an exception
             self._details, self.last_commit = [*cause, _CUT_OFF], Commit([], _CUT_OFF, warnings)
         with trying_to("settle the stage's changes"), self._resources:
@@ -370,6 +370,11 @@ class Lasting:
 
     def _unmount(self, kill: bool) -> None:
         kind, holders = self._ask("unmount", kill)
+        if kind == "held" and kill:
+            raise SandboxError(
+                f"the workspace is in use by {', '.join(holders) or 'the kernel'}, which cannot be "
+                "killed and most likely waits for a stalled mount or disk; try again later"
+            )
         if kind == "held":
             raise SandboxError(
                 f"the workspace is in use by {', '.join(holders)}; end that first, or have it "

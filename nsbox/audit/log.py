@@ -7,6 +7,7 @@ import fcntl
 import json
 import os
 import re
+import stat
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -105,6 +106,8 @@ def _append(log: AuditLog, line: bytes, needs_room: bool) -> None:
         try:
             locked = _lock(fd)
             info = os.fstat(fd)
+            if stat.S_ISFIFO(info.st_mode):  # a write would wait for a reader
+                raise OSError(errno.EINVAL, f"{CURRENT} is a FIFO")
             if not is_at(path, info):  # rotated while this writer waited
                 continue
             is_full = log["max_size"] and 0 < info.st_size > log["max_size"] - len(line)

@@ -26,7 +26,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from nsbox.wire import Berth, Job, Stage
 
-_KILL_ROUNDS = 20
+_KILL_ROUNDS, _KILL_PATIENCE = 20, 5.0
 
 
 def main(control: Channel, unprotected: StepError | None) -> None:
@@ -146,6 +146,7 @@ class _Init:
         assert self._workspace
         self._commands.await_execs()
         path, proc = self._workspace.path, self._place.proc
+        deadline = time.monotonic() + _KILL_PATIENCE
         for attempt in range(1 << 30):
             self._reap()
             others = self._commands.others()
@@ -154,7 +155,7 @@ class _Init:
                     self._control.report("unmounted", 0)
                     return
             holders = [pid for pid in sorted(others) if trees.holds(proc, pid, path)]
-            if not kill:
+            if not kill or (attempt > _KILL_ROUNDS and time.monotonic() > deadline):
                 names = (f"{trees.name_of(proc, pid)} ({pid})" for pid in holders or sorted(others))
                 self._control.report("held", 0, *list(names)[:5])
                 return

@@ -4,7 +4,7 @@ The caller sends a `wire.Request` and hears any number of "event". A sandbox for
 its channel with that command (see `command`), and takes ("order", order) if it was prepared ahead.
 A lasting one says "ready", takes the requests of `Lasting`, and says "closed" at its end. The last
 message can also be "error" or "no overlay". Unless the plan shares nothing, it is sent only when
-init has exited and the cgroup is gone.
+init has exited and the cgroup is gone, or else is an error that names what could not be killed.
 """
 
 from __future__ import annotations
@@ -22,13 +22,14 @@ from nsbox.errors import OverlayError, SetupError
 from nsbox.launcher.steps import OVERLAY_STEP
 from nsbox.linux.descriptors import pidfd_send_signal
 from nsbox.linux.process import NAMESPACES
-from nsbox.supervisor import moulds, polling, remedies
+from nsbox.supervisor import moulds, polling, remedies, survivors
 from nsbox.supervisor.command import KILL_DEADLINE, Command
 from nsbox.supervisor.gateway import Link
 from nsbox.supervisor.host import Host
 from nsbox.supervisor.initline import InitLine, Letter
 from nsbox.supervisor.limits import Limits
 from nsbox.supervisor.loop import Loop, Scope
+from nsbox.supervisor.openers import Opening
 from nsbox.supervisor.outbox import Outbox
 from nsbox.supervisor.remedies import step
 from nsbox.supervisor.violations import Violations
@@ -37,8 +38,10 @@ from nsbox.supervisor.witness import Witness
 if TYPE_CHECKING:
     from nsbox import wire
 
-_SETUP_DEADLINE = 60.0
+SETUP_DEADLINE = 60.0
+UNMOUNT_DEADLINE = 300.0  # unmounting an overlay can write out all that is cached for its disk
 _REMOVAL_RETRY, _REMOVAL_TRIES = 0.01, 500
+_LATE_REMOVAL_RETRY = 2.0
 _MEMORY_POLL = 0.02
 _YIELD = 0.001
 
@@ -68,13 +71,17 @@ class Box:
         self.commands: dict[int, Command] = {}  # until their last process is gone
         self.is_ready = False
         self._network_is_up = not self.plan["network"]
-        self._init = InitLine(loop, self.scope, self._on_init, self._on_init_lost)
+        self._init = InitLine(
+            loop, self.scope, self._on_init, self._on_init_lost, lambda: host.launcher_failure
+        )
+        self._opening = Opening(loop, self.scope, host.openers)
         self._moulded = False
         self.pid: int | None = None  # init's
         self._pidfd: int | None = None
         self.proc: int | None = None
         self._answer: tuple[str, Any] | None = None
-        self._answered = False
+        self._answered = self._has_given_up = False
+        self._orphans: list[int] = []  # without namespaces, what outlives a killed init
 
     def start(self) -> None:
         self.scope.call(self._launch)
@@ -88,6 +95,14 @@ class Box:
         ordered = (each.number for each in self.commands.values() if each.may_have_run)
         self.settle(kind, (message, any(map(self._init.may_have_started, ordered))))
 
+    def give_up(self, stuck: dict[int, str] | None = None) -> None:
+        """End in an error, as a process has not died or init has not answered."""
+        self._has_given_up = True
+        self.fail(survivors.explain(stuck or self.find_stuck()))
+
+    def find_stuck(self) -> dict[int, str]:
+        return survivors.dying(survivors.below(self.pid))
+
     def on_error(self, error: Exception) -> None:
         self.fail(explain(error), "no overlay" if isinstance(error, OverlayError) else "error")
 
@@ -100,7 +115,7 @@ class Box:
         """While init is being cloned, and before the cgroup exists."""
 
     def _populate(self) -> None:
-        """Init has been given its job."""
+        """The cgroup exists, so commands can be prepared."""
 
     def _on_ready(self) -> None:
         """Commands can start."""
@@ -134,7 +149,7 @@ class Box:
     def _launch(self) -> None:
         plan = self.plan
         self.scope.watch(self._caller.fileno(), self._on_caller)
-        self.scope.after("setup", _SETUP_DEADLINE, lambda: self.fail("the set-up timed out"))
+        self.scope.after("setup", SETUP_DEADLINE, self._on_slow_setup)
         # A command makes the cgroup namespace itself, once it is in its cgroup.
         self._flags = sum(NAMESPACES[name] for name in plan["namespaces"] if name != "cgroup")
         self._view = self.limits.view() if plan["show_cgroup"] else []
@@ -150,8 +165,19 @@ class Box:
         self.limits.apply(self._isolated, self._request["lasting"])
         for warning in self.limits.warnings():
             self.violations.warn(warning)
-        self._init.give_job(self._job_letters())
+        self._open_trees()
         self._populate()
+
+    def _on_slow_setup(self) -> None:
+        if path := self._opening.awaited:
+            cause = f"{path} does not open, and is most likely on a stalled mount"
+        elif self.pid is None:
+            cause = "the namespaces have not been created"
+        elif self.proc is not None and not self._network_is_up:
+            cause = "the network gateway does not answer"
+        else:
+            cause = survivors.explain({})
+        self.fail(f"the set-up timed out after {SETUP_DEADLINE:.0f}s: {cause}")
 
     def _clone(self, end: Channel) -> Channel:
         return self.host.clone(self._flags, self.plan["uid"], self.plan["gid"], end)
@@ -167,23 +193,27 @@ class Box:
         self._init.open(self._clone, self._clone_again)
         if self._moulded:
             self._root, self._moulded = [*self.plan["root"], *self._view], False
-            self._init.give_job(self._job_letters())
+            self._init.withdraw_job()
+            self._open_trees()
 
-    def _job_letters(self) -> list[Letter]:
-        fds: list[int] = []
+    def _open_trees(self) -> None:
+        binds = self.host.identity.binds_to_open(self._root)
+        self._opening.start(binds, self.plan["stage"], self._give_job)
+
+    def _give_job(self, trees: list[int]) -> None:
+        cgroups: list[int] = []
         try:
             if self._request["lasting"]:
                 with step("open the cgroup"):
-                    self.cgroup.open_entries(fds)
-            cgroups = len(fds)
-            with step("open the binds and the workspace's stage"):
-                self.host.identity.open_trees(self._root, self.plan["stage"], fds)
+                    self.cgroup.open_entries(cgroups)
         except BaseException:
-            close_all(fds)
+            close_all([*cgroups, *trees])
             raise
-        job, rest = self._job(self._root, cgroups, len(fds) - cgroups), fds[MAX_FDS:]
-        more = [(None, rest[first : first + MAX_FDS]) for first in range(0, len(rest), MAX_FDS)]
-        return [(job, fds[:MAX_FDS]), *more]
+        job, fds = self._job(self._root, len(cgroups), len(trees)), [*cgroups, *trees]
+        more: list[Letter] = [
+            (None, fds[first : first + MAX_FDS]) for first in range(MAX_FDS, len(fds), MAX_FDS)
+        ]
+        self._init.give_job([(job, fds[:MAX_FDS]), *more])
 
     def _job(self, root: list[wire.Op], cgroups: int, trees: int) -> wire.Job:
         plan, limits = self.plan, self.limits
@@ -316,6 +346,27 @@ class Box:
             self._clean_up(_REMOVAL_TRIES)
         else:
             self.scope.watch(self._pidfd, lambda: self._clean_up(_REMOVAL_TRIES))
+            patience = KILL_DEADLINE * 1.5 if self._has_given_up else survivors.PATIENCE
+            self.scope.after("death", patience, partial(self._on_undead_init, patience))
+
+    def _on_undead_init(self, waited: float) -> None:
+        """Init cannot exit before each process of its sandbox has."""
+        assert self._answer
+        stuck, succeeded = self.find_stuck(), self._answer[0] in ("result", "closed")
+        if succeeded and not stuck and waited < UNMOUNT_DEADLINE:
+            again = partial(self._on_undead_init, waited + survivors.PATIENCE)
+            self.scope.after("death", survivors.PATIENCE, again)
+            return
+        self._answer_with(survivors.explain(stuck))
+        self._clean_up(0)
+
+    def _answer_with(self, cause: str) -> None:
+        """Make the answer an error, so that nothing is applied which a process may yet write to."""
+        assert self._answer
+        kind, content = self._answer
+        said, may_have_run = (None, True) if kind in ("result", "closed") else content
+        causes = self.witness.alert, None if cause in (said or "") else said, cause
+        self._answer = "error", ("; ".join(filter(None, causes)), may_have_run)
 
     def _may_answer_early(self) -> bool:
         return False
@@ -327,13 +378,23 @@ class Box:
         if link := self.link:
             self.link = None
             link.close(lambda: self._clean_up(tries))
+        elif self._opening.is_busy:
+            self._opening.wind_down(lambda: self._clean_up(tries))
         elif not self.cgroup.remove() and tries:
             self.scope.after("remove", _REMOVAL_RETRY, lambda: self._clean_up(tries - 1))
         else:
             if self._pidfd is not None:
                 os.close(self._pidfd)
                 self._pidfd = None
+            if self.cgroup.members:
+                self._leave_cgroup()
             self._when_clean()
+
+    def _leave_cgroup(self) -> None:
+        """A process holds it. If that outlasts this supervisor, the next one removes the cgroup."""
+        if stuck := survivors.dying(self._orphans):
+            self._answer_with(survivors.explain(stuck))
+        _remove_in_the_end(self.loop, self.cgroup)
 
     def _when_clean(self) -> None:
         self._finish()
@@ -351,8 +412,15 @@ class Box:
 
     def kill_init(self) -> None:
         if self._pidfd is not None:
+            if not self._isolated:
+                self._orphans += survivors.below(self.pid)
             with suppress(ProcessLookupError):
                 pidfd_send_signal(self._pidfd, signal.SIGKILL)
+
+
+def _remove_in_the_end(loop: Loop, cgroup: Cgroup) -> None:
+    if not cgroup.remove():
+        loop.after(_LATE_REMOVAL_RETRY, lambda: _remove_in_the_end(loop, cgroup))
 
 
 def explain(error: Exception) -> str:

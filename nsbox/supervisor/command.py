@@ -20,7 +20,7 @@ from nsbox.channel import Channel, close_all
 from nsbox.errors import SetupError
 from nsbox.launcher import trees
 from nsbox.spool import LARGE
-from nsbox.supervisor import polling, remedies
+from nsbox.supervisor import polling, remedies, survivors
 from nsbox.supervisor.loop import Scope
 from nsbox.supervisor.meter import Meter
 from nsbox.supervisor.outbox import Outbox
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 _RUNTIME_FAILED = "125"
 KILL_DEADLINE = 2.0  # for init to kill the tree, before it is killed itself
+_INIT_PATIENCE = 120.0  # it covers the set-up, and the boot of a runtime
+_REAPED_POLL = 2.0
 _OWN_SIZE = 16 << 10  # roughly, with its sandbox's objects
 _TURNS_BEHIND = 20  # or a flood of reports could put a deadline off
 
@@ -51,7 +53,7 @@ class Command:
         self._tag = b""
         self._filter: int | None = None
         self._when_gone: Callable[[], None] = lambda: None
-        self._stop_pending = False
+        self._stop_pending = self._is_doomed = False
         self._early_signals: list[tuple[int, str]] = []
         self._prepared_in = -1
         self.order: wire.Order | None = None
@@ -131,6 +133,8 @@ class Command:
         box.violations.watchers.append(self.findings)
         env = box.limits.announced_in(order["env"])
         box.tell_init(("start", self.number, order["argv"], env, order["cwd"]))
+        # The timeout counts from the start, and looking for the program can hang before that.
+        self.scope.after("watch init", _INIT_PATIENCE, box.give_up)
         with remedies.step("connect the standard streams"):
             self.streams.attach(order["stdio"], order["max_output"])
         for early in self._early_signals:
@@ -152,6 +156,9 @@ class Command:
             self._stop_pending &= number != signal.SIGCONT
             self.was_killed |= reach == "all"
             self._box.tell_init(("signal", self.number, int(number), reach))
+            if number == signal.SIGKILL and not self._is_doomed:
+                self._is_doomed = True
+                self.scope.after("death", survivors.PATIENCE, self._on_unheeded_kill)
             self._box.witness.signal(number, "forwarded", **self._label)
 
     def _on_limit(self, cause: str, turns: int = _TURNS_BEHIND) -> None:
@@ -169,11 +176,38 @@ class Command:
         elif self.may_have_run and self.ended_by is None:
             self.ended_by, self.was_killed = cause, True
             box.tell_init(("signal", self.number, int(signal.SIGKILL), "all"))
-            self.scope.after("kill", KILL_DEADLINE * (1 if self._alone else 5), box.kill_init)
+            if self._alone:
+                self.scope.after("kill", KILL_DEADLINE, box.kill_init)
+            self.scope.after("death", survivors.PATIENCE, self._on_overdue)
             with box.witness.leniently():
                 box.witness.signal(signal.SIGKILL, "nsbox", **self._label)
         elif cause == "violation":  # even if a limit came first: the changes must not be applied
             self.ended_by = cause
+
+    def _on_unheeded_kill(self) -> None:
+        """No limit was passed, so init gets more time if it is only slow to report."""
+        if stuck := self._box.find_stuck():
+            self._box.give_up(stuck)
+        else:
+            self.scope.after("death", _INIT_PATIENCE, self._on_overdue)
+
+    def _on_overdue(self) -> None:
+        """It was killed, and init has not said that it has ended."""
+        if self._box.is_behind():
+            self.scope.after("death", _REAPED_POLL, self._box.give_up)
+        else:
+            self._box.give_up()
+
+    def _watch_reaping(self, pid: int, waited: float) -> None:
+        """A sandbox for one command reports its end only once all other processes have died."""
+        is_reaped = not os.access(str(pid), os.F_OK, dir_fd=self._box.proc)
+        if not (stuck := self._box.find_stuck() if is_reaped else {}):
+            waited = 0
+        elif waited >= survivors.PATIENCE:
+            self._box.give_up(stuck)
+            return
+        again = partial(self._watch_reaping, pid, waited + _REAPED_POLL)
+        self.scope.after("watch init", _REAPED_POLL, again)
 
     def owns(self, proc: int, pid: int) -> bool:
         return bool(self._tag and trees.carries(proc, pid, self._tag))
@@ -233,6 +267,10 @@ class Command:
         self.began, self._tag = began, os.fsencode(tag)
         self._meter.watch(time.monotonic() - began, self.order["timeout"], self._polled_cpu_time)
         self._box.poll_memory()
+        if self._alone:
+            self.scope.after("watch init", _REAPED_POLL, partial(self._watch_reaping, pid, 0))
+        else:
+            self.scope.cancel("watch init")
         if ends := [*self.streams.hand_over(), *master]:
             facts = {"pid": pid, "fallback": self._box.limits.fallback_warning()}
             self.outbox.send(("started", facts), ends)
@@ -299,7 +337,8 @@ class Command:
             "network": box.link.enforced if box.link else {},
         }
         meter.close()
-        self.scope.cancel("kill")
+        for timer in "kill", "death", "watch init":
+            self.scope.cancel(timer)
         self.outcome = outcome
         return outcome
 

@@ -5,9 +5,7 @@ from __future__ import annotations
 import _socket
 import errno
 import json
-import os
 import select
-import signal
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any, Protocol
@@ -16,6 +14,7 @@ from nsbox.channel import Channel, close_all
 from nsbox.errors import PolicyError, SetupError, trying_to
 from nsbox.helper import Helper
 from nsbox.network.ledger import Ledger
+from nsbox.supervisor import children
 from nsbox.supervisor.loop import Scope
 from nsbox.supervisor.remedies import step
 
@@ -98,11 +97,7 @@ class Gateways:
 def _end(helper: Helper) -> str | None:
     """Returns its last words, if it had exited with an error."""
     with closing(helper):
-        os.kill(helper.pid, signal.SIGKILL)  # a child keeps its pid until it is reaped
-        with suppress(ChildProcessError):
-            if os.waitstatus_to_exitcode(os.waitpid(helper.pid, 0)[1]) > 0:
-                return helper.last_words()
-    return None
+        return helper.last_words() if (children.end(helper.pid) or 0) > 0 else None
 
 
 class Link:

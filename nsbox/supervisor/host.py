@@ -3,52 +3,62 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from nsbox.cgroups import layout as cgroup_layout
 from nsbox.cgroups.group import sweep
 from nsbox.channel import Channel
 from nsbox.errors import SetupError
 from nsbox.helper import Helper, start_launcher
+from nsbox.supervisor import children
 from nsbox.supervisor.backlog import Backlog
 from nsbox.supervisor.gateway import Gateways
 from nsbox.supervisor.identity import Identity
 from nsbox.supervisor.moulds import Moulds
+from nsbox.supervisor.openers import Openers
 from nsbox.supervisor.remedies import step
 
-_START_TRIES = 3
+_START_TRIES, _START_PATIENCE = 3, 30.0
 
 
 class Host:
+    _launcher: Helper
+
     def __init__(self, identity: Identity, launcher: Helper, cgroup_parent: str | None) -> None:
         """`launcher` may still be starting."""
         self.identity = identity
         self._cgroup_parent = cgroup_parent
         self._in_scope = False
+        self.launcher_failure = ""  # why the last one died
         self.gateways, self.backlog = Gateways(), Backlog()
-        self.moulds = Moulds(self.identity, self.clone)
+        self.openers = Openers(identity)
+        self.moulds = Moulds(identity, self.openers, self.clone)
         self._adopt(launcher)
 
     def clone(self, flags: int, uid: int, gid: int, init_end: Channel) -> Channel:
-        """Have the launcher start an init that talks over `init_end`. Returns its own channel."""
+        """Have the launcher start an init that talks over `init_end`. Returns its own channel.
+
+        Raises BlockingIOError if the launcher is too far behind to take another request.
+        """
         request = flags, (uid, self.identity.uid), (gid, self.identity.gid)
         if self._launcher.channel.fileno() < 0:  # it has died, and another could not be started
             self._replace_launcher()
         try:
-            self._launcher.channel.send(request, [init_end.fileno()])
+            self._launcher.channel.send(request, [init_end.fileno()], wait=False)
         except ConnectionError:
             self._replace_launcher()
             with suppress(ConnectionError):  # the sandbox finds that out, and asks again
-                self._launcher.channel.send(request, [init_end.fileno()])
+                self._launcher.channel.send(request, [init_end.fileno()], wait=False)
         return self._launcher.channel
 
     def _replace_launcher(self) -> None:
-        self.close()
+        if self._launcher.channel.fileno() >= 0:
+            self.launcher_failure = _end(self._launcher)
         with step("start the launcher"):
             if self._in_scope:  # which has gone with it
                 self._adopt(start_launcher())
-            else:
-                self._launcher = _ready_in_the_end(start_launcher())
+            else:  # requests wait in its channel while it starts
+                self._launcher = start_launcher()
 
     def renew_parent(self) -> None:
         """A named parent may have been removed and made again, which disables its controllers."""
@@ -66,9 +76,9 @@ class Host:
         }
 
     def close(self) -> None:
+        self.openers.close()
         if self._launcher.channel.fileno() >= 0:
-            self._launcher.stop()
-            self._launcher.close()
+            _end(self._launcher)
 
     def _adopt(self, launcher: Helper) -> None:
         with step("find the cgroups"):
@@ -76,8 +86,7 @@ class Host:
         wants_scope = self._cgroup_parent is None and not self.layout.complete
         if wants_scope and self._start_in_scope():
             self._in_scope = True
-            launcher.stop()
-            launcher.close()
+            _end(launcher)
         else:
             self._launcher = _ready_in_the_end(launcher)
         with suppress(OSError):  # they are empty, and the next supervisor tries again
@@ -109,7 +118,7 @@ class Host:
         try:
             self.layout = cgroup_layout.adopt(self._launcher.pid)
         except (OSError, SetupError):
-            self.close()
+            _end(self._launcher)
             return False
         for name in self.layout.problems:
             self.layout.problems[name] = f"systemd does not delegate {name} to this user"
@@ -135,10 +144,19 @@ def _ready_in_the_end(helper: Helper) -> Helper:
 
 
 def _ready(helper: Helper) -> Helper:
-    with suppress(EOFError):
-        helper.channel.receive()
-        return helper
-    helper.stop()
-    cause = helper.last_words()
-    helper.close()
+    if helper.channel.readable(_START_PATIENCE):
+        with suppress(EOFError):
+            helper.channel.receive()
+            return helper
+        cause = _end(helper)
+    else:
+        _end(helper)
+        cause = f"it did not answer within {_START_PATIENCE:.0f}s"
     raise SetupError(f"cannot start the launcher: {cause}") from SetupError(cause)
+
+
+def _end(helper: Helper) -> str:
+    """Kill it, and return its last words."""
+    with closing(helper):
+        children.end(helper.pid)
+        return helper.last_words()

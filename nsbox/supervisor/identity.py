@@ -1,4 +1,7 @@
-"""Who the sandbox user is on the host: the caller or, for root, an id that nobody has."""
+"""Who the sandbox user is on the host: the caller or, for root, an id that nobody has.
+
+The methods that open a path can block, and so are called only in an opener (see `openers`).
+"""
 
 from __future__ import annotations
 
@@ -65,28 +68,29 @@ class Identity:
         if self.is_root:
             os.fchown(fd, self.uid, self.gid)
 
-    def open_trees(self, ops: list[Op], stage: Stage | None, trees: list[int]) -> None:
-        """Append a detached mount for each bind that only root's supervisor can prepare."""
-        for op in ops if self.is_root else ():
-            if op[0] != "bind" or op[4] == "init":
-                continue
-            _, _, source, flags, opener = op
-            if stage and opener == "stage":
-                if stage["overlay"]:
-                    overlay, files = self.open_stage(source, stage)
-                    trees.append(overlay)
-                    os.close(files)
-                    continue
-                source = stage["folder"] + b"/files"
-            try:
-                trees.append(mounts.clone_path(source))
-            except OSError as error:
-                raise SetupError(f"cannot open {os.fsdecode(source)}: {error.strerror}") from error
-            if opener == "map" or (opener == "guest" and os.fstat(trees[-1]).st_uid):
-                self._map_owner(trees[-1], os.fsdecode(source), bool(flags & mounts.RDONLY))
-            elif opener == "own":
-                with suppress(SetupError):
-                    self._map_owner(trees[-1], os.fsdecode(source), True)
+    def binds_to_open(self, ops: list[Op]) -> list[Op]:
+        """Return the binds that only root's supervisor can prepare."""
+        return [op for op in ops if op[0] == "bind" and op[4] != "init"] if self.is_root else []
+
+    def open_tree(self, bind: Op, stage: Stage | None) -> int:
+        """Return a detached mount for one of those binds."""
+        _, _, source, flags, opener = bind
+        if stage and opener == "stage":
+            if stage["overlay"]:
+                overlay, files = self.open_stage(source, stage)
+                os.close(files)
+                return overlay
+            source = stage["folder"] + b"/files"
+        try:
+            tree = mounts.clone_path(source)
+        except OSError as error:
+            raise SetupError(f"cannot open {os.fsdecode(source)}: {error.strerror}") from error
+        if opener == "map" or (opener == "guest" and os.fstat(tree).st_uid):
+            self._map_owner(tree, os.fsdecode(source), bool(flags & mounts.RDONLY))
+        elif opener == "own":
+            with suppress(SetupError):
+                self._map_owner(tree, os.fsdecode(source), True)
+        return tree
 
     def _map_owner(self, tree: int, source: str, read_only: bool) -> None:
         info = os.fstat(tree)
@@ -114,6 +118,7 @@ class Identity:
         def mount(parent: Channel) -> None:
             # Before Linux 6.15 a layer has to be attached, so this is in a namespace of its own.
             try:
+                process.die_with_parent()  # which is killed if this takes too long
                 if not self.is_root:
                     process.write_id_maps("self", [ids[0]], [ids[1]])
                 mounts.make_all_private()

@@ -1,7 +1,7 @@
 """The channel to a sandbox's init, from the request to clone it.
 
 Init is told nothing until it has been cloned. So if the launcher or the mould dies before that,
-another can be asked, and the run is none the worse.
+another can be asked, and the run is none the worse. Its job goes ahead of all other messages.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from nsbox.supervisor.outbox import Outbox
 from nsbox.supervisor.remedies import step
 
 Letter = tuple[Any, list[int]]  # a message, and the descriptors that go with it
-_CLONER_POLL = 0.25
+_CLONER_POLL, _CLONER_BUSY = 0.25, 0.05
 _TRIES = 4
 
 
@@ -28,8 +28,11 @@ class InitLine:
         scope: Scope,
         on_report: Callable[[list[str], list[int]], None],
         on_lost: Callable[[], None],
+        why_uncloned: Callable[[], str],
     ) -> None:
         self._loop, self._scope, self._on_report, self._on_lost = loop, scope, on_report, on_lost
+        self._why_uncloned = why_uncloned
+        self.has_job = False
         self._channel: Channel | None = None
         self._outbox: Outbox | None = None  # once it is cloned
         self._job: list[Letter] = []
@@ -39,30 +42,41 @@ class InitLine:
 
     def open(self, clone: Callable[[Channel], Channel], again: Callable[[], None]) -> None:
         """`clone` passes on init's end, and returns the channel of the process that has it now."""
-        self._tries, self._again = self._tries + 1, again
+        self._again = again
         with step("reach the launcher"):
             self._channel, theirs = Channel.pair()
-            with closing(theirs):
-                cloner = clone(theirs)
+            try:
+                with closing(theirs):
+                    cloner = clone(theirs)
+            except BlockingIOError:
+                self._channel.close()
+                self._channel = None
+                self._scope.after("cloner", _CLONER_BUSY, again)
+                return
+        self._tries += 1
         self._scope.watch(self._channel.fileno(), self._on_readable)
         self._scope.after("cloner", _CLONER_POLL, lambda: self._check(cloner))
 
     def give_job(self, letters: list[Letter]) -> None:
-        """In place of an earlier one."""
+        self._job, self.has_job = letters, True
+        self._flush()
+
+    def withdraw_job(self) -> None:
+        """Only before init is cloned."""
         for _, fds in self._job:
             close_all(fds)
-        self._job = letters
+        self._job, self.has_job = [], False
 
     def send(self, message: object, fds: list[int]) -> None:
         """Takes over `fds`."""
-        if self._outbox:
+        if self._outbox and self.has_job:
             self._outbox.send(message, fds)
         else:
             self._waiting.append((message, fds))
 
     def may_have_started(self, number: int) -> bool:
         """False if init is sure not to have got the order for that command."""
-        if self._outbox is None:
+        if self._outbox is None or not self.has_job:
             return False
         return not any(type(m) is tuple and m[:2] == ("start", number) for m in self._outbox.lost)
 
@@ -73,9 +87,13 @@ class InitLine:
         assert self._channel
         self._scope.cancel("cloner")
         self._outbox = Outbox(self._loop, self._channel, self._on_failure)
-        letters, self._job, self._waiting = [*self._job, *self._waiting], [], []
-        for letter in letters:
-            self._outbox.send(*letter)
+        self._flush()
+
+    def _flush(self) -> None:
+        if self._outbox and self.has_job:
+            letters, self._job, self._waiting = [*self._job, *self._waiting], [], []
+            for letter in letters:
+                self._outbox.send(*letter)
 
     def close(self) -> None:
         """On which init exits by itself."""
@@ -113,7 +131,8 @@ class InitLine:
     def _try_again(self) -> None:
         assert self._channel
         if self._tries == _TRIES:
-            raise SetupError("cannot create the namespaces: the launcher dies each time")
+            why = self._why_uncloned()
+            raise SetupError(f"cannot create the namespaces: the launcher dies each time: {why}")
         self._scope.unwatch(self._channel.fileno())
         self._channel.close()
         self._again()

@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 from nsbox.channel import Channel, close_all
 from nsbox.errors import SetupError
-from nsbox.supervisor.box import Box, explain
-from nsbox.supervisor.command import KILL_DEADLINE, Command
+from nsbox.supervisor import survivors
+from nsbox.supervisor.box import SETUP_DEADLINE, UNMOUNT_DEADLINE, Box, explain
+from nsbox.supervisor.command import Command
 from nsbox.supervisor.outbox import Outbox
 from nsbox.supervisor.remedies import step
 from nsbox.supervisor.streams import CAPTURING, drop_input
@@ -125,7 +126,7 @@ class Lasting(Box):
 
     def on_outcome(self, command: Command) -> None:
         if command.was_killed:  # so "ended" has to mean that its whole tree has
-            command.scope.after("kill", KILL_DEADLINE * 5, self.kill_init)
+            command.scope.after("kill", survivors.PATIENCE, self.give_up)
             command.when_gone(partial(self._answer_for, command))
         else:
             self._answer_for(command)
@@ -195,16 +196,17 @@ class Lasting(Box):
         self._drop_spare()
         self._asking.append(channel)
         self.tell_init(("unmount", 0, kill))
+        self.scope.after("asking", UNMOUNT_DEADLINE, self.give_up)
 
     def on_mount(self, channel: Channel, stage: wire.Stage) -> None:
         self._asking.append(channel)
         self.plan["stage"] = stage
-        source = next(op[2] for op in self.plan["root"] if op[0] == "bind" and op[4] == "stage")
-        with step("open the workspace's stage"):
-            trees = self.host.identity.open_stage(source, stage)
-        self.tell_init(("mount", 0, stage), trees)
+        bind = next(op for op in self.plan["root"] if op[0] == "bind" and op[4] == "stage")
+        self.scope.after("asking", SETUP_DEADLINE, self._on_slow_setup)
+        self._opening.start([bind], stage, partial(self.tell_init, ("mount", 0, stage)), True)
 
     def _on_report(self, kind: str, fields: list[str]) -> None:
+        self.scope.cancel("asking")
         self._reply(self._asking.pop(0), ("held" if kind == "held" else "done", fields))
 
     def on_allow(self, channel: Channel, hosts: list[str]) -> None:
@@ -243,7 +245,8 @@ class Lasting(Box):
         for command in self.commands.values():
             if command.outbox and command.outcome:
                 command.record_end()
-                outputs[command] = command.streams.take_output()
+                if not (self._has_given_up and command.was_killed):  # its tree may live on
+                    outputs[command] = command.streams.take_output()
         # Before the answers, as a caller frees the output that it reads.
         last = next(reversed(outputs.values()), {})
         self.witness.destroyed(last, **({} if kind == "closed" else {"error": why}))

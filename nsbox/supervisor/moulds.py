@@ -15,7 +15,8 @@ from nsbox.channel import MAX_FDS, Channel, close_all
 from nsbox.errors import SetupError
 from nsbox.linux.process import NAMESPACES
 from nsbox.supervisor.identity import Identity
-from nsbox.supervisor.loop import Loop
+from nsbox.supervisor.loop import Loop, Scope
+from nsbox.supervisor.openers import Openers, Opening
 
 if TYPE_CHECKING:
     from nsbox.wire import Op, Plan
@@ -42,8 +43,9 @@ def split(root: list[Op], view: list[Op]) -> tuple[list[Op], list[Op]]:
 
 
 class Moulds:
-    def __init__(self, identity: Identity, clone: Callable[..., object]) -> None:
-        self._identity, self._clone = identity, clone
+    def __init__(self, identity: Identity, openers: Openers, clone: Callable[..., object]) -> None:
+        self._identity, self._openers, self._clone = identity, openers, clone
+        self._begun: dict[bytes, Opening] = {}  # whether or not they have a channel yet
         self._channels: dict[bytes, Channel] = {}
         self._asked: set[bytes] = set()
 
@@ -57,6 +59,8 @@ class Moulds:
             if mould := self._channels.get(key):
                 mould.send((flags, (ids[0],) * 2, (ids[1],) * 2), [end.fileno()], False)
                 return mould
+            if key in self._begun:
+                return None
             if ahead or key in self._asked:
                 self._make(loop, key, ids, shared)  # this sandbox does not wait for it
             else:
@@ -65,16 +69,24 @@ class Moulds:
         return None
 
     def _make(self, loop: Loop, key: bytes, ids: tuple[int, int], shared: list[Op]) -> None:
-        trees: list[int] = []
-        ours, theirs = Channel.pair()
-        self._channels[key] = ours
-        loop.after(_LIFE, lambda: self._channels.pop(key).close())
-        try:
-            with closing(theirs):
-                self._identity.open_trees(shared, None, trees)
+        def start(trees: list[int]) -> None:
+            try:
                 if len(trees) <= MAX_FDS:
-                    # First, or a failure would leave a mould that takes a request for its plan.
-                    ours.send((ids, shared), trees)
-                    self._clone(NAMESPACES["user"] | NAMESPACES["mount"], *ids, theirs)
-        finally:
-            close_all(trees)
+                    ours, theirs = Channel.pair()
+                    self._channels[key] = ours
+                    with closing(theirs):
+                        ours.send((ids, shared), trees)
+                        self._clone(NAMESPACES["user"] | NAMESPACES["mount"], *ids, theirs)
+            finally:
+                close_all(trees)
+
+        # After a failure, sandboxes are made the usual way.
+        scope = Scope(loop, on_error=lambda _: opening.cancel())
+        opening = self._begun[key] = Opening(loop, scope, self._openers)
+        loop.after(_LIFE, lambda: self._end(key))
+        scope.call(lambda: opening.start(self._identity.binds_to_open(shared), None, start))
+
+    def _end(self, key: bytes) -> None:
+        self._begun.pop(key).cancel()
+        if mould := self._channels.pop(key, None):
+            mould.close()

@@ -41,7 +41,7 @@ class Single(Box):
         assert self._command
         self._command.accept(order, self.outbox)
         # Unless there is a network to wait for, init finds the order as soon as it is ready.
-        if self.is_ready or not self.plan["network"]:
+        if self.is_ready or (self._init.has_job and not self.plan["network"]):
             self._command.start()
 
     def _on_ready(self) -> None:

@@ -53,6 +53,8 @@ def _role(pid, parent):
         return "init" if pids[-1] == "1" else "command"
     if facts["Name"] == "nsbox-init":
         return "launcher" if parent == "supervisor" else "mould"
+    if facts["Name"] == "nsbox-opener":
+        return "opener" if parent == "supervisor" else "other"
     words = Path(f"/proc/{pid}/cmdline").read_bytes()
     role = next((role for sign, role in _HELPERS.items() if sign in words), "other")
     return "other" if role == parent else role
