@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from batch_support import parsed
@@ -56,6 +57,23 @@ def test_two_nodes_of_which_one_is_lost(tmp_path):
 )
 def test_a_bad_address_is_refused_at_once(address, cause):
     assert cause in refusal("batch", "-", "--ray", address, "--no-audit", before=APART)
+
+
+@pytest.mark.usefixtures("_ray")
+def test_a_worker_replaces_an_actor_that_was_killed_for_memory(monkeypatch):
+    """Ray picks its own victims, so a cluster cannot be made to kill just the actor."""
+    from ray.exceptions import OutOfMemoryError
+
+    from nsbox.batch import cluster
+
+    killed, fresh = mock.Mock(), mock.Mock()
+    killed.run.remote().future().result.side_effect = OutOfMemoryError("killed")
+    fresh.run.remote().future().result.return_value = "record"
+    monkeypatch.setattr(cluster, "_actor", killed)
+    monkeypatch.setattr(cluster, "_find_or_make_actor", lambda terms, share: fresh)
+    with pytest.raises(OutOfMemoryError):
+        cluster._task(None, 1, "job")
+    assert cluster._task(None, 1, "job") == "record"
 
 
 def test_the_missing_extra_is_named(tmp_path):

@@ -36,7 +36,7 @@ _GLANCE = 0.02  # seconds between looks at the input, for which Ray cannot wait
 _HEEDING = 0.1  # seconds until a running job notices that the batch has stopped
 _CONNECTING = _CLOSING = 10.0
 _RECOUNT = 2.0  # seconds between looks at the size of the cluster
-_LOSSES = (  # how a task ends once it has no retry left
+_LOSSES = (  # how a call ends if its process is gone; a kill for memory is no RayActorError
     RayActorError,
     exceptions.WorkerCrashedError,
     exceptions.NodeDiedError,
@@ -117,8 +117,8 @@ def _task(terms: portable.Terms, share: float, job: Job) -> Any:
     try:
         # Not ray.get, during which Ray would lend this task's CPU to one more.
         return _actor.run.remote(job).future().result()
-    except RayActorError:
-        _actor = None
+    except _LOSSES:
+        _actor = None  # while a handle is left, its name leads to the dead actor
         raise
 
 
@@ -172,7 +172,7 @@ class Cluster:
         return self._remote.options(
             num_cpus=share,
             max_retries=_RETRIES,
-            retry_exceptions=[RayActorError],
+            retry_exceptions=list(_LOSSES),
             enable_task_events=False,
         )
 
