@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -235,6 +236,23 @@ def test_a_runsc_that_fails_or_is_missing(tmp_path, monkeypatch):
             sh("true", network=network)
     with pytest.raises(nsbox.PolicyError, match="cannot trust"):
         sh("true", workspace=tmp_path)
+
+
+def test_the_programs_beside_runsc_come_along(tmp_path, workspace, monkeypatch):
+    """This runsc works only through its folder, as a current release does."""
+    (helpers := tmp_path / "release" / "gvisor-bin").mkdir(parents=True)
+    (helpers / "kernel").symlink_to(shutil.which("runsc"))
+    (helpers / "dangling").symlink_to("missing")
+    (runsc := helpers.with_name("runsc")).write_text(
+        '#!/bin/sh\nexec "${0%/*}/gvisor-bin/kernel" "$@"\n'
+    )
+    runsc.chmod(0o755)
+    (tmp_path / "link").symlink_to(runsc)
+    monkeypatch.setattr(enclosure, "PLACES", (str(tmp_path / "link"),))
+    assert lines("test -e /dev/runsc || echo hidden") == ["hidden"]
+    (helpers / "planted").symlink_to(workspace / "program")
+    with pytest.raises(nsbox.PolicyError, match=r"cannot trust .*planted"):
+        sh("true", workspace=workspace)
 
 
 def test_doctor_runs_it_whatever_is_on_the_path(tmp_path, monkeypatch):

@@ -36,12 +36,12 @@ def source(module: str) -> bytes:
         return file.read()
 
 
-def operations(plan: Plan, runsc: str, own_shm: bool) -> list[Op]:
+def operations(plan: Plan, programs: dict[str, str], own_shm: bool) -> list[Op]:
     """To come before the plan's own. `own_shm`: gVisor keeps /dev/shm in its own memory."""
     python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
     # The kernel lets runsc mount a /proc only if one without masks is there, even out of reach.
     ops: list[Op] = [("proc", f"{TOP}/unmasked/proc"), ("mask", f"{TOP}/unmasked")]
-    ops += [_bind(PROGRAM, runsc), ("folder", STATE)]
+    ops += [*(_bind(f"{TOP}/{name}", path) for name, path in programs.items()), ("folder", STATE)]
     # A batch collects files outside gVisor, where a link must not lead past what the policy hides.
     ops.append(("tmpfs", CLOSED, NOSUID | NODEV, {b"mode": b"0", b"size": b"1m"}))
     ops += [*_python(python), ("folder", LOBBY + INSIDE), ("folder", f"{LOBBY}/door")]

@@ -20,13 +20,14 @@ if TYPE_CHECKING:
 
 # Not PATH, which may lead into a workspace.
 PLACES = "/usr/bin/runsc", "/usr/local/bin/runsc"
+_HELPERS = "gvisor-bin"
 _OWN_THREADS, _OWN_STACK = 64, 8 << 20
 _LEAST_MEMORY = 64 << 20
 _UNLIMITED = 2**62
 
 
-def find(effective: Effective) -> str:
-    """The runsc to use, once the settings are known to hold under it."""
+def find(effective: Effective) -> dict[str, str]:
+    """gVisor's programs by their path from runsc's folder, once the settings are known to hold."""
     settings.check(effective)
     if (effective.policy.resources.memory or _LEAST_MEMORY) < _LEAST_MEMORY:
         raise settings.refusal(effective, "memory", "gVisor counts towards it, and needs 64m")
@@ -36,6 +37,19 @@ def find(effective: Effective) -> str:
             f"the runtime runsc needs gVisor, and there is no {' or '.join(PLACES)}; "
             "on Debian or Ubuntu: sudo apt install runsc"
         )
+    runsc = _trusted(path, effective)
+    # From 2026 on, the kernel itself and other helpers lie in this folder beside runsc.
+    folder = os.path.join(os.path.dirname(runsc), _HELPERS)
+    try:
+        names = sorted(os.listdir(_trusted(folder, effective))) if os.path.isdir(folder) else []
+    except OSError as error:
+        raise SetupError(f"cannot list gVisor's programs in {folder}: {error.strerror}") from None
+    # One by one, or a link among them would be followed in the sandbox's root.
+    helpers = {f"{_HELPERS}/{name}": _trusted(f"{folder}/{name}", effective) for name in names}
+    return {"runsc": runsc} | {name: real for name, real in helpers.items() if os.path.isfile(real)}
+
+
+def _trusted(path: str, effective: Effective) -> str:
     way = trace(path)
     for top in shares.untrusted_folders(effective.policy.filesystem):
         if any(within(step, top) for step in way.visited):
@@ -43,7 +57,9 @@ def find(effective: Effective) -> str:
     return way.real
 
 
-def enclose(plan: Plan, effective: Effective, chain: Chain, runsc: str) -> dict[str, Any]:
+def enclose(
+    plan: Plan, effective: Effective, chain: Chain, programs: dict[str, str]
+) -> dict[str, Any]:
     """Returns what `Result.enforced` says of gVisor."""
     command = plan["command"]
     _check_hidden(plan, effective)
@@ -67,7 +83,7 @@ def enclose(plan: Plan, effective: Effective, chain: Chain, runsc: str) -> dict[
         },
     }
     command["filter"], plan["response"]["refusals"] = filters.for_runsc(chain)
-    plan["root"] = [*bundle.operations(plan, runsc, own_shm=shm == "gvisor"), *plan["root"]]
+    plan["root"] = [*bundle.operations(plan, programs, own_shm=shm == "gvisor"), *plan["root"]]
     plan["required"].append("memory")  # gVisor keeps little of it mapped, so polling would miss it
     plan["uid"] = plan["uid"] or 1  # without a capability, user 0 cannot map itself
     plan["shares_nothing"] = False  # so none is booted on a guess that another run will follow
