@@ -17,6 +17,7 @@ from support import (
     cli,
     eventually,
     gone,
+    need,
     output,
     outside,
     refusal,
@@ -127,6 +128,32 @@ def test_a_copy_takes_over_when_the_state_folder_is_on_an_overlay(workspace, tmp
         "copy",
         {"f": ""},
     )
+
+
+def test_an_overlay_across_file_systems_is_one_device(workspace, state):
+    state.mkdir()
+    (workspace / "old").write_bytes(b"x" * 2 * MIB)
+    code = "head -c 1M old >new; du -xb | cut -f1; stat -c %d . * | uniq | wc -l"
+    mounted = after_mounting(f"mount -t tmpfs -o mode=700 none {state}")
+    done = cli("exec", "--json", "-w", workspace, "sh", "-c", code, before=mounted)
+    result = json.loads(done.stdout)
+    need(result["enforced"]["workspace"] == "overlay", "no overlay can have its stage on a tmpfs")
+    size, devices = map(int, result["stdout"].split())
+    assert (size // MIB, devices) == (3, 1)
+
+
+def test_a_mapping_of_an_unchanged_file_is_stale_only_in_an_overlay(workspace):
+    code = """if True:
+        import mmap, os
+        def mapped(fd): return mmap.mmap(fd, 3, prot=mmap.PROT_READ)
+        before = mapped(fd := os.open("f", os.O_RDONLY))
+        os.write(os.open("f", os.O_WRONLY), b"new")
+        print(b" ".join([before[:], os.read(fd, 3), mapped(os.open("f", os.O_RDONLY))[:]]).decode())
+    """
+    for mode, first in ("rw", "old"), ("copy", "new"):
+        (workspace / "f").write_text("old")
+        found = output(["python3", "-c", code], workspace=workspace, workspace_mode=mode)
+        assert found == f"{first} new new"
 
 
 @both_stages

@@ -85,7 +85,9 @@ def _overlay(lower: int, stage: bytes, options: Options) -> int:
         layers[b"workdir"] = open_exact(stage + b"/work")
         # By descriptor, as a comma or a colon in a path would be read as a separator.
         paths: Options = {key: b"/proc/self/fd/%d" % fd for key, fd in layers.items()}
-        return new_filesystem(b"overlay", NOSUID | NODEV, {**paths, b"index": b"off", **options})
+        # Without xino, layers on two file systems give files another device than their folders.
+        fixed: Options = {b"index": b"off", b"xino": b"on"}
+        return new_filesystem(b"overlay", NOSUID | NODEV, paths | fixed | options)
     finally:
         for fd in layers.values():
             os.close(fd)
