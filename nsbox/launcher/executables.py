@@ -11,11 +11,8 @@ from nsbox.linux import landlock
 
 def ruleset(names: list[bytes], env: list[bytes]) -> int:
     with step("use Landlock"):
-        refer = landlock.REFER if landlock.abi() >= 2 else 0
         # The scope is for the host's network: see `network._shut_out_abstract_sockets`.
-        rules = landlock.new_ruleset(landlock.EXECUTE | refer, landlock.scopes())
-        if refer:
-            _allow(rules, b"/", refer)
+        rules = landlock.new_ruleset_with_moves(landlock.EXECUTE, landlock.scopes())
     for name in names:
         with step("allow the executable", name):
             path = lookup.find(name, env)

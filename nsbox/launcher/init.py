@@ -54,7 +54,8 @@ def _set_up(control: Channel, unprotected: StepError | None) -> _Init:
     if job["own_network"]:
         network.bring_up_loopback()
     if job["network"]:
-        facts, fds = network.prepare(job["network"])
+        will_mount = "runtime" in job["command"] or bool(job["lasting"] and job["stage"])
+        facts, fds = network.prepare(job["network"], will_mount)
         control.report("network", 0, *facts, fds=fds)
         close_all(fds)
     os.setsid()

@@ -25,11 +25,11 @@ def bring_up_loopback() -> None:
         probe.close()
 
 
-def prepare(spec: Any) -> tuple[list[str], list[int]]:
+def prepare(spec: Any, will_mount: bool) -> tuple[list[str], list[int]]:
     """Returns facts and descriptors for the supervisor. Init closes its copies of them."""
     inside = spec["inside"]
     if spec["mode"] == "host":
-        return _shut_out_abstract_sockets(inside["executables"]), []
+        return _shut_out_abstract_sockets(inside["executables"], will_mount), []
     opened: list[tuple[str, _socket.socket]] = []
     for port in inside["forward"]:
         with step("listen for a forwarded port", b"%d" % port):
@@ -85,14 +85,15 @@ def _listen_on_ipv6(address: str, port: int) -> _socket.socket | None:
         return None
 
 
-def _shut_out_abstract_sockets(has_executables: bool) -> list[str]:
+def _shut_out_abstract_sockets(has_executables: bool, will_mount: bool) -> list[str]:
     if not landlock.scopes():
         return []
-    # Under a ruleset for files, this one would forbid renaming across folders, and granting that
-    # would keep init from mounting. So the ruleset of `executables` has the scope itself.
+    # Under any ruleset for files, this one forbids renaming across folders unless it grants that,
+    # which rules out mounting. So the ruleset of `executables` has the scope itself.
     if not has_executables:
+        make = landlock.new_ruleset if will_mount else landlock.new_ruleset_with_moves
         with step("use Landlock"):
-            ruleset = landlock.new_ruleset(0, landlock.ABSTRACT_SOCKETS)
+            ruleset = make(0, landlock.ABSTRACT_SOCKETS)
             landlock.restrict_self(ruleset)
             os.close(ruleset)
     return ["scoped"]

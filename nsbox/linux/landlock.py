@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import struct
 
 from nsbox.linux.calls import syscall, words
@@ -35,6 +36,16 @@ def scopes(signals: bool = False) -> int:
 
 def new_ruleset(handled: int, scoped: int = 0) -> int:
     return syscall("landlock_create_ruleset", words(handled, 0, scoped), 24, 0)
+
+
+def new_ruleset_with_moves(handled: int, scoped: int) -> int:
+    """One that lets files move between folders. Nothing can be mounted under it."""
+    if abi() < 2:
+        return new_ruleset(handled, scoped)
+    ruleset, root = new_ruleset(handled | REFER, scoped), os.open("/", os.O_PATH)
+    allow(ruleset, root, REFER)
+    os.close(root)
+    return ruleset
 
 
 def allow(ruleset: int, fd: int, access: int) -> None:
