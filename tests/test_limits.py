@@ -263,6 +263,10 @@ def test_cpuset():
     code = "taskset -pc 0-4096 $$ >/dev/null; grep Cpus_allowed_list /proc/self/status | cut -f2"
     assert output(code, cpuset=last) == str(last)
     assert output(code) != str(last)
+    assert output("cat /sys/devices/system/cpu/online", cpuset=last) == str(last)
+    code = "grep Cpus_allowed_list /proc/self/status | cut -f2; cat /sys/devices/system/cpu/online"
+    affinity, online = output(code, cpuset=sorted(os.sched_getaffinity(0))[-2:], cpus=2).split()
+    assert affinity == online
     with pytest.raises(nsbox.SetupError, match="cpuset"):
         nsbox.run("true", cpuset=f"{last},4000")
 

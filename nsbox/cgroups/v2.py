@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 
+from nsbox.cgroups import disks
 from nsbox.cgroups.member import CPU_PERIOD, Member
 from nsbox.linux import kernelfs
 
@@ -39,10 +40,10 @@ class V2(Member):
         import glob
 
         size, count = bandwidth or "max", operations or "max"
-        disks = [kernelfs.read(path) for path in glob.glob("/sys/block/*/dev")]
-        if not disks:
+        devices = [kernelfs.read(path) for path in glob.glob("/sys/block/*/dev")]
+        if not devices:
             raise OSError(errno.ENODEV, "no disk is listed there", "/sys/block")
-        for disk in disks:
+        for disk in devices:
             try:
                 self._write("io.max", f"{disk} rbps={size} wbps={size} riops={count} wiops={count}")
             except OSError as error:
@@ -67,9 +68,4 @@ class V2(Member):
         return events["oom_kill"] + events["oom"] > 0
 
     def io_bytes(self) -> tuple[int, int]:
-        fields = [field.partition("=") for field in self._read("io.stat").split()]
-        read, written = (
-            sum(int(value) for name, _, value in fields if name == wanted)
-            for wanted in ("rbytes", "wbytes")
-        )
-        return read, written
+        return disks.traffic(self._read("io.stat"))

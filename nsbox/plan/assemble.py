@@ -86,9 +86,9 @@ def _prepare(effective: Effective, protected: Sequence[str], place: Placing | No
         image = choose(effective)
     shares = Shares(msgspec.structs.replace(files, rootfs=image.rootfs) if image else files, level)
     access = network.Access(effective)
-    threads = _threads(policy)
+    online = _online_cpus(policy)
     given = environment.passed(policy) | dict(effective.from_env_files) | process.env
-    env = environment.base(policy, threads) | (image.env if image else {})
+    env = environment.base(policy, len(online)) | (image.env if image else {})
     tools = None
     if files.toolchains:
         from nsbox.plan.toolchains import Toolchains
@@ -140,7 +140,7 @@ def _prepare(effective: Effective, protected: Sequence[str], place: Placing | No
     }
     if level:
         trusted = [*protected, *effective.files, *filter(None, [policy.images.allowed_signers])]
-        _add_root(plan, policy, shares, access, threads, env, trusted, place, tools)
+        _add_root(plan, policy, shares, access, online, env, trusted, place, tools)
         filters = _filters(policy, shares)
         if not runsc:
             compiled = cache.compiled(filters, chain.identity_of(policy))
@@ -244,7 +244,7 @@ def _add_root(
     policy: Policy,
     shares: Shares,
     access: network.Access,
-    threads: int | None,
+    online: tuple[int, ...],
     env: dict[str, str],
     protected: list[str],
     place: Placing | None,
@@ -263,7 +263,7 @@ def _add_root(
         for path, mount in files.tmpfs.items()
     )
     identity = process.uid, process.gid, process.hostname
-    furniture = system.Furniture(scratch, files.max_inodes, threads, *identity, policy.level == 1)
+    furniture = system.Furniture(scratch, files.max_inodes, online, *identity, policy.level == 1)
     tree = system.new_tree(shares.rootfs, furniture)
     access.furnish(tree, shares)
     shares.place_workspace(tree)
@@ -314,12 +314,13 @@ def _required(effective: Effective) -> frozenset[str]:
     return effective.asked | (effective.ceilings.keys() - {"open_files"})
 
 
-def _threads(policy: Policy) -> int | None:
+def _online_cpus(policy: Policy) -> tuple[int, ...]:
+    """As many as the limit is worth, of those that the command may use. Empty without a limit."""
     cpus, cpuset = policy.resources.cpus, policy.resources.cpuset
     if cpus is None and cpuset is None:
-        return None
-    available = len(cpuset or os.sched_getaffinity(0))
-    return min(math.ceil(cpus or available), available)
+        return ()
+    available = sorted(cpuset or os.sched_getaffinity(0))
+    return tuple(available[: math.ceil(cpus or len(available))])
 
 
 def _limits(effective: Effective) -> Limits:

@@ -41,7 +41,7 @@ _MODES = {"/home/sandbox": b"700", "/run": b"755"}
 class Furniture(NamedTuple):
     scratch: tuple[tuple[str, Tmpfs], ...]
     inodes: int | None
-    threads: int | None
+    online: tuple[int, ...]  # the CPUs to show, or none for the host's
     uid: int
     gid: int
     hostname: str
@@ -111,7 +111,7 @@ def _on_image(rootfs: Rootfs, furniture: Furniture) -> Tree:
 
 
 def _furnished(tree: Tree, furniture: Furniture) -> Tree:
-    scratch, threads = dict(furniture.scratch), furniture.threads
+    scratch, online = dict(furniture.scratch), furniture.online
     tree.follow_with(tree.add("proc", "/proc"), "freeze", "/proc/sys")
     for name in _DEVICES:
         if os.path.exists(f"/dev/{name}"):
@@ -129,9 +129,16 @@ def _furnished(tree: Tree, furniture: Furniture) -> Tree:
         for name, (kind, content) in generated_etc(*identity).items():
             tree.add(kind, f"/etc/{name}", content)
     # glibc counts the online CPUs here, and with it Python's os.cpu_count and its process pools.
-    for name, cpus in (_cpu_lists() | ({"online": f"0-{threads - 1}"} if threads else {})).items():
+    for name, cpus in (_cpu_lists() | ({"online": _ranges(online)} if online else {})).items():
         tree.add("file", f"{_CPUS}/{name}", f"{cpus}\n".encode())
     return tree
+
+
+def _ranges(cpus: tuple[int, ...]) -> str:
+    """As the kernel writes a sorted list, such as 0-2,5."""
+    firsts = (cpu for cpu in cpus if cpu - 1 not in cpus)
+    lasts = (cpu for cpu in cpus if cpu + 1 not in cpus)
+    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
 
 
 def generated_etc(uid: int, gid: int, hostname: str) -> dict[str, tuple[str, bytes]]:
