@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import msgspec
+
 import nsbox
 from nsbox.errors import PolicyError, SetupError
 from nsbox.images import bootstrap, drafts, etc, importing, listing
@@ -115,7 +117,8 @@ def _run_step(step: Step, label: str, settings: dict[str, Any], progress: Progre
                 progress.note(f"| {line[:500]}")
         for violation in result.violations[:5]:
             progress.note(f"{violation.description}; {violation.hint}")
-        raise PolicyError(f"{label} failed: {nsbox.CommandError(result)}")
+        why = nsbox.CommandError(msgspec.structs.replace(result, stderr=b""))  # it was just shown
+        raise PolicyError(f"{label} failed: {why}")
 
 
 def _collect(root: str, draft: Draft, limits: Limits, progress: Progress) -> None:
