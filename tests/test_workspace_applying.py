@@ -101,9 +101,12 @@ def test_a_database_in_use_is_withheld_whole_and_keeps_its_locks(workspace, data
 
 
 @both_stages
-def test_a_database_is_not_paired_with_a_log_that_the_host_left(workspace, database, mode):
+@pytest.mark.parametrize("others", [0, 100])
+def test_a_database_is_not_paired_with_a_log_that_the_host_left(workspace, database, mode, others):
     database.close()
+    outside(f"seq {others} | xargs -r touch", cwd=workspace)
     with nsbox.Sandbox(workspace=workspace, workspace_mode=mode) as box:
+        box.run("rm -f [0-9]*", check=True)
         box.run(["python3", "-c", f"{INSERT}c.commit(); c.close()"], check=True)
         crash = INSERT.replace("(2)", "(1)") + "c.commit(); import os; os._exit(0)"
         outside([sys.executable, "-c", crash], cwd=workspace)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import errno
 import os
 import stat
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import groupby
 
-from nsbox.workspace.folder import ABSENT, Folder
+from nsbox.workspace.folder import ABSENT, Folder, join
 from nsbox.workspace.store import Step
 
+_FEW = 64  # changed files. For more, listing their folders is quicker than trying each name.
 _LOGS = "-wal", "-shm", "-journal"
 _HEADER = b"SQLite format 3\0"
 
@@ -33,17 +34,29 @@ def find(steps: list[Step], stage: Folder, host: Folder) -> dict[str, str]:
 
 
 def _with_a_log(host: Folder, paths: list[str]) -> Iterator[str]:
-    for above, siblings in groupby(paths, lambda path: path.rpartition("/")[0]):
+    names = defaultdict(list)
+    for path in paths:
+        above, _, name = path.rpartition("/")
+        names[above].append(name)
+    for above, siblings in names.items():
         try:
             with host.dir(above, os.O_PATH | os.O_DIRECTORY) as folder:
-                yield from (path for path in siblings if _has_a_log(folder, path))
+                if len(paths) <= _FEW or _may_have_logs(host, above):
+                    yield from (join(above, name) for name in siblings if _has_a_log(folder, name))
         except OSError as error:
             if error.errno not in (*ABSENT, errno.EACCES):
                 raise
 
 
-def _has_a_log(folder: int, path: str) -> bool:
-    name = path.rpartition("/")[2]
+def _may_have_logs(host: Folder, folder: str) -> bool:
+    try:
+        with host.dir(folder) as fd:
+            return any(name.lower().endswith(_LOGS) for name in os.listdir(fd))
+    except PermissionError:
+        return True
+
+
+def _has_a_log(folder: int, name: str) -> bool:
     return any(
         os.access(name + suffix, os.F_OK, dir_fd=folder, follow_symlinks=False) for suffix in _LOGS
     )

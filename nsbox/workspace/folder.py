@@ -112,6 +112,11 @@ class Folder:
                     continue
         return found
 
+    def subfolders(self, path: str) -> list[str]:
+        """Their names. Most file systems tell them without a look at each entry."""
+        with self.dir(path) as fd, os.scandir(fd) as entries:
+            return sorted(entry.name for entry in entries if entry.is_dir(follow_symlinks=False))
+
     def born(self, path: str) -> int:
         with self.dir(path, os.O_PATH) as fd:
             return birth_time(fd)
@@ -135,13 +140,15 @@ class Folder:
 
     def attribute(self, path: str, name: str) -> bytes | None:
         """An extended attribute of a folder or a regular file."""
-        with self.dir(path, READ_SAFELY) as fd:
-            try:
-                return os.getxattr(fd, name)
-            except OSError as error:
-                if error.errno in (errno.ENODATA, errno.EOPNOTSUPP):
-                    return None
-                raise
+        fd = self.descriptor(path)
+        try:
+            return os.getxattr(fd, name)
+        except OSError as error:
+            if error.errno in (errno.ENODATA, errno.EOPNOTSUPP):
+                return None
+            raise
+        finally:
+            os.close(fd)
 
 
 class Cursor:

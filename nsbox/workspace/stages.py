@@ -78,7 +78,7 @@ def scan_would_write(changes: ChangeSet) -> bool:
         while pending:
             if stage.attribute(path := pending.pop(), _REDIRECT):
                 return True
-            pending += [join(path, n) for n, info in stage.entries(path).items() if is_dir(info)]
+            pending += [join(path, name) for name in stage.subfolders(path)]
     return False
 
 
@@ -155,20 +155,26 @@ class Upper:
             return self._host.born(parent) <= since  # or two new folders of one name merge
         return holder != epochs.ABSENT
 
-    def _fill_renamed_folders(self, changes: ChangeSet, host: Folder) -> None:
-        """A renamed folder only points at its old place. Copy that in, so the layer is whole."""
+    def _renamed_folders(self) -> list[tuple[str, str]]:
+        """Each with its old place, parents first."""
         pending: list[tuple[str, str | None, bool]] = [("", "", False)]
         renamed = []
         while pending:
             path, lower, moved = pending.pop()
             renamed += [(path, lower)] if moved and lower is not None else []
-            for name in (name for name, info in self._stage.entries(path).items() if is_dir(info)):
+            for name in self._stage.subfolders(path):
                 child = join(path, name)
                 redirect = os.fsdecode(self._stage.attribute(child, _REDIRECT) or b"")
                 below = None if lower is None else join(lower, redirect or name)
                 below = redirect[1:] if redirect.startswith("/") else below
                 opaque = self._stage.attribute(child, self._opaque) == b"y"
                 pending.append((child, None if opaque else below, moved or bool(redirect)))
+        return renamed
+
+    def _fill_renamed_folders(self, changes: ChangeSet, host: Folder) -> None:
+        """A renamed folder only points at its old place. Copy that in, so the layer is whole."""
+        with self._stage.reusing():
+            renamed = self._renamed_folders()
         # Deepest first, as a folder's own redirect says where its children come from.
         with Folder(changes.folder) as store:
             copy = TreeCopy(host, store, Owners())
