@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import wraps
+from functools import partial, wraps
 from types import FrameType
 from typing import ParamSpec, TypeVar
 
@@ -35,6 +35,7 @@ class Scope:
     since = 0.0
     is_open = False  # an exception is welcome right now
     is_shielded = False  # not even at a safe point
+    undo: Callable[[], object] | None = None  # for an exception that comes as the call returns
 
     def raise_pending(self) -> None:
         if self.pending is not None:
@@ -73,11 +74,19 @@ class _Handler:
 def _set_handler(number: int, handler: object) -> None:
     """Only in Python's table. The kernel keeps its flags, and any handler that C code has set."""
     action = _Sigaction()
-    syscall("rt_sigaction", number, None, action, 8)
+    is_known = _sigaction(number, None, action)
     try:
         _signal.signal(number, handler)
     finally:
-        syscall("rt_sigaction", number, action, None, 8)
+        if is_known:
+            _sigaction(number, action, None)
+
+
+def _sigaction(number: int, new: object, old: object) -> bool:
+    with suppress(OSError):  # under another sandbox's filter; the flags are then Python's own
+        syscall("rt_sigaction", number, new, old, 8)
+        return True
+    return False
 
 
 def _wrap_handlers() -> list[int]:
@@ -124,9 +133,15 @@ def deferred(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **kwargs)
         scope = Scope()
         try:
-            return run_in(scope, lambda: function(*args, **kwargs))
-        finally:
-            scope.raise_pending()
+            try:
+                return run_in(scope, lambda: function(*args, **kwargs))
+            finally:
+                scope.raise_pending()
+        except BaseException:
+            if scope.undo:
+                scope.is_shielded = True
+                run_in(scope, scope.undo)
+            raise
 
     return wrapper
 
@@ -138,12 +153,9 @@ def check() -> None:
 
 
 def undoing(value: T, undo: Callable[[T], object]) -> T:
-    """A safe point just after a start, whose result an exception would keep from the caller."""
-    try:
-        check()
-    except BaseException:
-        undo(value)
-        raise
+    """Have a start undone if an exception keeps the deferred call from returning its result."""
+    if scope := _current.scope:
+        scope.undo = partial(undo, value)
     return value
 
 

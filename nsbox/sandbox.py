@@ -115,8 +115,7 @@ class Sandbox:
         try:
             while not spawned.has_started:
                 spawned.hear()
-            interrupts.check()
-            process = Process(spawned, text)
+            process = interrupts.undoing(Process(spawned, text), _kill)
         except BaseException:
             spawned.give_up()
             raise
@@ -171,6 +170,11 @@ class Sandbox:
     def commit(self, *, kill: bool = False) -> Commit:
         """Apply the changes to the real folder, and drop the checkpoints."""
         return self._box.commit(kill)
+
+
+def _kill(process: Process) -> None:
+    with process:
+        process.kill()
 
 
 def read_limit(limit: object) -> int:

@@ -73,7 +73,7 @@ def test_an_async_sandbox_mirrors_the_other(workspace, state):
             mark = await box.checkpoint()
             threads = threading.active_count()
             # Each waits for all the others, so they do run at once.
-            meet = "touch /tmp/{}; until [ $(ls /tmp | wc -l) = 10 ]; do sleep 0.05; done; touch b"
+            meet = "touch ~/{}; until [ $(ls ~ | wc -l) = 10 ]; do sleep 0.05; done; touch b"
             results = await asyncio.gather(*(box.run(meet.format(n)) for n in range(10)))
             assert all(result.ok for result in results)
             assert threading.active_count() <= threads + 1  # that which waits for idleness

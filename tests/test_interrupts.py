@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import os
 import signal
 import sys
@@ -94,6 +95,16 @@ def test_an_interrupt_ends_the_wait_for_a_command_and_kills_it():
         with pytest.raises(KeyboardInterrupt):
             box.run(sleeper.argv)
         assert not sleeper.running() and box.run("true").ok
+
+
+def test_a_spawn_that_is_interrupted_as_it_returns_leaves_no_command():
+    sleeper, started = Sleeper(), []
+    with nsbox.Sandbox() as box:
+        for step in itertools.count(1, 7):
+            interrupt_at(step, lambda: started.append(box.spawn(sleeper.argv)))
+            if started:
+                break
+            assert not sleeper.running()
 
 
 @pytest.mark.parametrize("pty", [False, True])
