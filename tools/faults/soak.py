@@ -115,7 +115,8 @@ def main():
     for thread in threads:
         thread.join()
     gc.collect()
-    nsbox.run(["true"], workspace=ground.home, check=True)
+    with nsbox.Sandbox(workspace=ground.home) as box:  # so that each helper process exists
+        box.checkpoint()
     reserve.recent.close()
     report()
     sys.stdin.read()
