@@ -109,4 +109,7 @@ def next_runs(numbers, workspace):
         Job(next(numbers), "arun"),
         Job(next(numbers), "pool"),
         Job(next(numbers), "sandbox"),
+        # The one with an odd number makes a checkpoint, for which even a user needs an opener.
+        Job(next(numbers), "sandbox", workspace=f"{workspace}-a"),
+        Job(next(numbers), "sandbox", workspace=f"{workspace}-b"),
     ]
