@@ -1,6 +1,6 @@
 """Run untrusted commands in a Linux sandbox. Start with `nsbox.run`."""
 
-from nsbox import forks as _forks  # noqa: F401
+from nsbox.system import forks as _forks  # noqa: F401
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,8 +28,11 @@ __all__ = [
 # The helper processes import this package too and must stay small, so names load on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from nsbox.aio import AsyncProcess, AsyncSandbox, arun
-    from nsbox.api import run
+    from nsbox.api.aio import AsyncProcess, AsyncSandbox, arun
+    from nsbox.api.functions import run
+    from nsbox.api.pool import Pool
+    from nsbox.api.process import Process
+    from nsbox.api.sandbox import Sandbox
     from nsbox.errors import (
         ApprovalError,
         CommandError,
@@ -39,13 +42,11 @@ if TYPE_CHECKING:
         SandboxError,
         SetupError,
     )
-    from nsbox.pool import Pool
-    from nsbox.process import Process
     from nsbox.result import Change, Commit, Result, Usage, Violation
-    from nsbox.sandbox import Sandbox
 else:
-    _HOMES = {"run": "api", "Pool": "pool", "Process": "process", "Sandbox": "sandbox"}
-    _HOMES |= dict.fromkeys(["arun", "AsyncProcess", "AsyncSandbox"], "aio")
+    _HOMES = {"run": "api.functions", "Pool": "api.pool", "Process": "api.process"}
+    _HOMES |= {"Sandbox": "api.sandbox"}
+    _HOMES |= dict.fromkeys(["arun", "AsyncProcess", "AsyncSandbox"], "api.aio")
 
     def __getattr__(name: str) -> object:
         if name not in __all__:

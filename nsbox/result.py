@@ -3,11 +3,13 @@
 import base64
 import json
 import os
-from typing import Any, AnyStr, Generic
+from typing import Any, AnyStr, Generic, Literal
 
 import msgspec
 
-from nsbox.endings import Status
+Status = Literal[
+    "exited", "signaled", "timeout", "cpu_limit", "memory_limit", "disk_limit", "violation"
+]
 
 
 class Violation(msgspec.Struct, frozen=True, kw_only=True):

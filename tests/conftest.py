@@ -8,7 +8,7 @@ import pytest
 from support import need, need_program
 
 import nsbox
-from nsbox import folders
+from nsbox.system import folders
 
 PROBE = Path(__file__).with_name("probe.c")
 BUILT_PROBE = PROBE.with_name("__pycache__") / f"probe-{zlib.crc32(PROBE.read_bytes()):08x}"

@@ -13,8 +13,8 @@ import sys
 import threading
 from contextlib import suppress
 
-from nsbox.network import confinement, main
-from nsbox.network.resolver import main as resolver
+from nsbox.gateway import confinement, main
+from nsbox.gateway.resolver import main as resolver
 
 FIOSETOWN = 0x8901
 CONFINE = {"gateway": main._confine, "resolver": resolver._confine, "neither": int}

@@ -11,7 +11,7 @@ from mcp import Client, StdioServerParameters, types
 from mcp.client import stdio
 from support import NSBOX, PATIENCE
 
-from nsbox.mcp import box as boxes
+from nsbox.mcp import agent_sandbox as boxes
 from nsbox.mcp.server import Service
 from nsbox.mcp.tools import Tools
 

@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 
 import nsbox
-from nsbox import runner
-from nsbox.named.remote import Remote
+from nsbox.api.named.client import Remote
+from nsbox.client import runner
 
 SIZE = int(os.environ.get("GAUGE_SIZE", 64 << 20))
 PRINT = f"head -c {SIZE} /dev/zero"
@@ -59,7 +59,7 @@ def measure(work, others):
 
 
 def through_keeper():
-    argv, front = [b"sh", b"-c", PRINT.encode()], runner.Front()
+    argv, front = [b"sh", b"-c", PRINT.encode()], runner.StdioHandler()
     with closing(Remote("gauge", "exec", argv, front.stdio(), {}, False)) as box:
         return len(front.attend(box)["stdout"])
 

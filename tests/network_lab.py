@@ -29,7 +29,7 @@ import dns.rrset
 import psutil
 
 import nsbox
-from nsbox.linux import process
+from nsbox.system.linux import process
 
 # From the ranges for documentation, which nsbox takes for public.
 HOST, WORLD, SECOND, WORLD_6 = "203.0.113.1", "203.0.113.2", "203.0.113.3", "2001:db8::2"

@@ -10,7 +10,8 @@ from stalled_mount import StalledMount
 from support import cgroups_named, eventually
 
 import nsbox
-from nsbox import folders, helper
+from nsbox.protocol import helper
+from nsbox.system import folders
 
 FOLDER = Path(sys.argv[2])
 MOUNT = StalledMount(FOLDER)
@@ -117,7 +118,7 @@ def opening(pool):
 
 
 def deadline(pool):
-    shorten = "import nsbox.supervisor.box as box; box.SETUP_DEADLINE = 2; "
+    shorten = "import nsbox.supervisor.sandbox as box; box.SETUP_DEADLINE = 2; "
     helper._BOOT = helper._BOOT.replace("from nsbox.{0}", shorten + "from nsbox.{0}")
     return attempt(lambda: nsbox.run("true", read_only=[MOUNT.path / "stall"]).status)
 

@@ -17,8 +17,9 @@ import psutil
 import pytest
 
 import nsbox
-from nsbox import plan, reserve
+from nsbox import plan
 from nsbox.cgroups import layout
+from nsbox.client import warm_pool
 from nsbox.seccomp.names import number_of
 
 NSBOX = [sys.executable, "-m", "nsbox"]
@@ -118,10 +119,10 @@ def weakening(change):
         change(prepared.plan)
         return prepared
 
-    fresh = reserve.Shelf(0, 0, None)
+    fresh = warm_pool.Shelf(0, 0, None)
     with (
         mock.patch.object(plan, "prepare", prepare_and_change),
-        mock.patch.object(reserve, "recent", fresh),
+        mock.patch.object(warm_pool, "recent", fresh),
     ):
         yield
 

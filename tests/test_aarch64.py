@@ -11,11 +11,12 @@ import pyseccomp
 import pytest
 from support import output
 
-from nsbox.linux.calls import MACHINE
-from nsbox.linux.process import NAMESPACES
+from nsbox.plan import syscall_filters
 from nsbox.policy import layers
-from nsbox.seccomp import PASS_PLACEHOLDER, chain, compiler, names, rules
+from nsbox.seccomp import PASS_PLACEHOLDER, compiler, names, rules
 from nsbox.supervisor import response
+from nsbox.system.linux.calls import MACHINE
+from nsbox.system.linux.process import NAMESPACES
 
 ARCHES = {"x86_64": bpf.X86_64, "aarch64": bpf.AARCH64}
 NUMBERS = range(600)
@@ -68,13 +69,13 @@ def library_for(arch):
 
 
 def forget_compiled():
-    for module in chain, compiler, names:
+    for module in syscall_filters, compiler, names:
         for each in vars(module).values():
             getattr(each, "cache_clear", int)()
 
 
 def chain_for(**settings):
-    return chain.for_policy(layers.resolve(settings).policy, staged=True)
+    return syscall_filters.for_policy(layers.resolve(settings).policy, staged=True)
 
 
 @pytest.fixture(params=ARCHES)

@@ -8,11 +8,11 @@ import pytest
 from support import need, need_program, outside
 
 from nsbox.cli import terminal
-from nsbox.gvisor import filters, guest
 from nsbox.launcher import commands, network
-from nsbox.linux import calls, clock, landlock, mounts, paths, process, seccomp
+from nsbox.plan.gvisor import filters, guest
 from nsbox.seccomp import rules
-from nsbox.supervisor import recorder
+from nsbox.supervisor import syscall_tracer
+from nsbox.system.linux import calls, clock, landlock, mounts, paths, process, seccomp
 from nsbox.workspace import locks
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="it compares with x86-64")
@@ -46,13 +46,13 @@ NAMED = {
     "__WALL": commands._ALL_CHILDREN,
     "SIOCSIFFLAGS": network._SIOCSIFFLAGS,
     "AT_FDCWD": paths.AT_FDCWD,
-    "AT_EXECFN": recorder._AT_EXECFN,
+    "AT_EXECFN": syscall_tracer._AT_EXECFN,
     "AT_RECURSIVE": mounts._AT_RECURSIVE,
     "MOUNT_ATTR_IDMAP": mounts._IDMAP,
     "LANDLOCK_ACCESS_FS_REFER": landlock.REFER,
     "CLOCK_REALTIME_COARSE": clock._CLOCK_REALTIME_COARSE,
-    "SA_RESTART": recorder._SA_RESTART,
-    "offsetof(struct sigaction, sa_flags)": recorder._SA_FLAGS_AT,
+    "SA_RESTART": syscall_tracer._SA_RESTART,
+    "offsetof(struct sigaction, sa_flags)": syscall_tracer._SA_FLAGS_AT,
     "SECCOMP_IOCTL_NOTIF_RECV": seccomp._RECEIVE,
     "SECCOMP_IOCTL_NOTIF_SEND": seccomp._SEND,
     "SECCOMP_IOCTL_NOTIF_ID_VALID": seccomp._ID_VALID,

@@ -26,9 +26,9 @@ from support import (
 )
 
 import nsbox
-from nsbox import notices
 from nsbox.batch.jobs import OWN_SETTINGS
-from nsbox.linux import kernelfs
+from nsbox.system import notices
+from nsbox.system.linux import kernelfs
 from nsbox.workspace.locks import Locks
 
 MOUNT = call("mount", "/no/source", "/no/target", "nofs", 1, 0)

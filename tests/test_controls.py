@@ -8,7 +8,7 @@ import pytest
 from support import MIB, call, cli, need, output, sh
 
 import nsbox
-from nsbox.linux import landlock
+from nsbox.system.linux import landlock
 
 
 def test_max_file_size():

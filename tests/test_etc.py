@@ -9,8 +9,8 @@ from etc_host import TEMPLATE, Host
 from support import cli, need, need_program, output, outside
 from test_starting import refusing
 
-from nsbox import sealed
-from nsbox.linux.calls import syscall
+from nsbox.system import sealed
+from nsbox.system.linux.calls import syscall
 
 LOOK = r"""
 cd /etc; find . -mindepth 1 \( -type l -printf '%P\t-> %l\n' -o -type d -printf '%P\t/\n' \

@@ -10,14 +10,14 @@ import pytest
 from support import after_mounting, audit, cli, eventually, gone, need, outside, report, sh
 
 import nsbox
-from nsbox import client
-from nsbox import state as state_folder
 from nsbox.audit import log, orphans, reading
-from nsbox.channel import close_all
+from nsbox.client import connection
+from nsbox.protocol.channel import close_all
+from nsbox.system import state as state_folder
 
 
 def supervisor():
-    return psutil.Process(client.supervisor(None)._helper.pid)
+    return psutil.Process(connection.supervisor(None)._helper.pid)
 
 
 def launcher():
@@ -54,10 +54,10 @@ def test_a_command_that_ended_in_time_is_no_timeout_to_a_late_supervisor():
 
 @pytest.mark.root
 def test_a_stage_fits_the_supervisor_that_replaces_a_dead_one(workspace):
-    user = client.supervisor(None).facts()["sandbox_user"]
+    user = connection.supervisor(None).facts()["sandbox_user"]
     kill(supervisor())
     assert sh("touch new", workspace=workspace).ok
-    assert client.supervisor(None).facts()["sandbox_user"] == user
+    assert connection.supervisor(None).facts()["sandbox_user"] == user
 
 
 def test_a_dead_supervisor_is_replaced_while_a_fork_of_it_holds_its_channel():

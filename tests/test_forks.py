@@ -51,7 +51,7 @@ def test_a_fork_while_another_thread_imports_a_part_of_nsbox(workspace):
 
 def test_a_fork_while_another_thread_computes_a_cached_property():
     code = """
-        from nsbox.properties import cached_property
+        from nsbox.system.properties import cached_property
         inside, go_on = threading.Event(), threading.Event()
 
         class Slow:

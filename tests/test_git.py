@@ -14,17 +14,12 @@ import pytest
 from support import cli, need_program, outside, report, sh
 
 import nsbox
-from nsbox.workspace import (
-    copying,
-    gitconflicts,
-    gitignore,
-    gitindex,
-    gitobjects,
-    gittables,
-    pending,
-)
-from nsbox.workspace.folder import Folder
+from nsbox.git import ignore, index, objects, tables
+from nsbox.system import copying
+from nsbox.system.folder_handle import Folder
+from nsbox.workspace import pending
 from nsbox.workspace.shortcut import Shortcut
+from nsbox.workspace.staged_git import conflicts
 
 pytestmark = pytest.mark.usefixtures("state")
 both_stages = pytest.mark.parametrize("mode", ["rw", "copy"])
@@ -261,7 +256,7 @@ def test_a_conflict_withholds_the_whole_state_and_the_commits_can_be_fetched(rep
     ],
 )
 def test_what_clashes_in_a_repository(repo, ours, theirs, monkeypatch):
-    monkeypatch.setattr(gitconflicts, "_LOCK_PATIENCE", 0)
+    monkeypatch.setattr(conflicts, "_LOCK_PATIENCE", 0)
     commit, untouched = meanwhile(ours, theirs, repo)
     assert commit.apply_error and untouched, commit
     assert ("inside" in fetch(commit.apply_error, repo)) == (COMMIT in ours)
@@ -477,7 +472,7 @@ def test_indexes_and_objects_are_read_as_git_reads_them(workspace, kind):
     )
     for version, packing in (3, "true"), (4, "false"):
         host(f"git update-index --index-version {version}", workspace)
-        found = gitindex.entries((workspace / ".git/index").read_bytes())
+        found = index.entries((workspace / ".git/index").read_bytes())
         ours = [f"{e.id.hex()} 0\t{e.name.decode()}" for e in found]
         assert ours == [line[7:] for line in host("git ls-files -s", workspace).split("\n")]
         assert [entry.name for entry in found if entry.is_skipped] == [b"b"]
@@ -485,7 +480,7 @@ def test_indexes_and_objects_are_read_as_git_reads_them(workspace, kind):
         listing = ["git", "cat-file", "--batch", "--batch-all-objects"]
         theirs = subprocess.check_output(listing, cwd=workspace)
         with Folder(str(workspace)) as side:
-            store = gitobjects.Store(side, ".git")
+            store = objects.Store(side, ".git")
             ids = host("git cat-file --batch-check='%(objectname)' --batch-all-objects", workspace)
             read = {id.encode(): store.read(bytes.fromhex(id)) for id in ids.split()}
         assert theirs == b"".join(
@@ -500,13 +495,13 @@ def test_a_reftable_is_read():
         2G1hYWAMwuE5BiKBiXr8RwCba06S"""
     table = zlib.decompress(base64.b64decode(packed))
     commit = "a9f65929485576e8720d1ef69058a8ab0d6c2ccb"
-    assert dict(gittables.refs(table)) == {
+    assert dict(tables.refs(table)) == {
         "HEAD": "ref: refs/heads/main",
         **{f"refs/heads/{name}": commit for name in ("main", "mainly", "x")},
         "refs/tags/t": "5ce1c2cddec191196aaae3a0794b9649ce8aeeb7",
     }
     for at in range(len(table)):
-        list(gittables.refs(table[:at] + b"\xff" + table[at + 1 :]))
+        list(tables.refs(table[:at] + b"\xff" + table[at + 1 :]))
 
 
 def test_damaged_objects_withhold_and_do_not_fail(repo):
@@ -520,5 +515,5 @@ def test_ignore_patterns_are_read_as_git_reads_them(workspace):
     names = "x.key a/keep.key top a/top build/x build a/deep a/b/c/deep q/any/f d/e/f.txt d/f.txt"
     host("git init -q", workspace)
     (workspace / ".gitignore").write_bytes(patterns)
-    ours = [name for name in names.split() if gitignore.ignores([(0, patterns)], name.split("/"))]
+    ours = [name for name in names.split() if ignore.ignores([(0, patterns)], name.split("/"))]
     assert ours == host(f"git check-ignore {names}", workspace).split()

@@ -26,10 +26,10 @@ from git_support import (
 from support import PATIENCE, Sleeper, eventually, gone
 
 import nsbox
-from nsbox.workspace.gitlive import config, watcher
-from nsbox.workspace.gitlive.logs import Logs
-from nsbox.workspace.gitlive.packs import Pack
-from nsbox.workspace.gitlive.side import RefusedError
+from nsbox.workspace.live_git import config, watcher
+from nsbox.workspace.live_git.logs import Logs
+from nsbox.workspace.live_git.packs import Pack
+from nsbox.workspace.live_git.side import RefusedError
 
 pytestmark = pytest.mark.usefixtures("state")
 SUBMODULE = "git clone -q . ../lib; git submodule -q add ../lib sub; git commit -qm sub"
@@ -151,7 +151,7 @@ def test_no_reflog_entry_crosses_ahead_of_its_objects(repo, unwatched, monkeypat
 
 
 def test_a_lock_of_the_hosts_delays_but_loses_nothing(repo, monkeypatch):
-    monkeypatch.setattr("nsbox.workspace.gitlive.mirror._PATIENCE", 0)
+    monkeypatch.setattr("nsbox.workspace.live_git.mirror._PATIENCE", 0)
     (lock := repo / ".git/refs/heads/main.lock").touch()
     assert "main.lock" in inside("git commit -qm inside --allow-empty", repo).apply_error
     lock.unlink()
@@ -425,7 +425,7 @@ def test_the_next_run_finishes_after_a_kill(repo, canary, state):
     sleeper = Sleeper()
     code = f"""git commit -qm inside --allow-empty; git init -q new; echo x > secret
         git -C new config core.fsmonitor {canary.path}; {sleeper.code}"""
-    script = f"""import nsbox; from nsbox.workspace.gitlive import watcher; watcher._BUSY = 1000
+    script = f"""import nsbox; from nsbox.workspace.live_git import watcher; watcher._BUSY = 1000
 nsbox.run({code!r}, workspace='.', workspace_mode='live', env={ENV!r}, protected=['secret'])"""
     with subprocess.Popen([sys.executable, "-c", script], cwd=repo) as caller:
         process = sleeper.wait()
@@ -446,7 +446,7 @@ def test_a_kill_just_after_a_write_to_the_host_is_no_conflict(name, repo):
         git commit -qam three; touch .done; sleep 200"""
     script = f"""if True:
         import os, time, nsbox
-        from nsbox.workspace.gitlive import mirror, side
+        from nsbox.workspace.live_git import mirror, side
         def until(path):
             while not os.path.exists(path): time.sleep(0.02)
         poll, commit = mirror.Mirror.poll, side.Lock.commit

@@ -27,8 +27,8 @@ from support import (
 )
 
 from nsbox import PolicyError, SetupError
-from nsbox.images import apt, recipes
-from nsbox.images.build import build
+from nsbox.image_build import apt, recipes
+from nsbox.image_build.build import build
 from nsbox.images.progress import Progress
 from nsbox.images.writer import Limits
 

@@ -14,7 +14,7 @@ from nsbox import SetupError
 from nsbox.images import programs, pull
 from nsbox.images.progress import Progress
 from nsbox.images.writer import Limits
-from nsbox.workspace import copying
+from nsbox.system import copying
 
 pytestmark = pytest.mark.usefixtures("state")
 PLAIN = "--no-tls-verify"

@@ -8,11 +8,11 @@ from image_support import file, hard_link, imported, link, rootfs_of, shell, tar
 from support import cli, need_program, outside, report, sh
 
 import nsbox
-from nsbox import programs
 from nsbox.images import listing, trust
 from nsbox.images.progress import Progress
 from nsbox.images.store import Store
-from nsbox.plan import system
+from nsbox.policy import etc_files
+from nsbox.system import programs
 
 pytestmark = pytest.mark.usefixtures("state")
 with_ssh_keygen = (
@@ -89,7 +89,7 @@ def test_a_change_is_found_and_importing_again_mends_it(code, paths):
 
 def test_a_link_in_place_of_the_copy_of_etc_is_found(tmp_path):
     imported(tar(file("f")))
-    rootfs_of().with_name(system.ready_etc()).symlink_to(tmp_path)
+    rootfs_of().with_name(etc_files.ready_etc()).symlink_to(tmp_path)
     assert changes() == [("/etc", "modified")]
 
 

@@ -13,7 +13,7 @@ import pytest
 from support import Sleeper, eventually, report
 
 import nsbox
-from nsbox import notices
+from nsbox.system import notices
 
 
 @pytest.fixture(autouse=True)

@@ -9,11 +9,11 @@ import pytest
 from support import NSBOX, Sleeper, need_program, output, outside, refusal, sh, weakened
 
 import nsbox
-from nsbox import folders
 from nsbox.batch import policies, portable
-from nsbox.linux import kernelfs
-from nsbox.linux.mounts import RDONLY
 from nsbox.policy import layers
+from nsbox.system import folders
+from nsbox.system.linux import kernelfs
+from nsbox.system.linux.mounts import RDONLY
 
 HAS_APPARMOR = kernelfs.read_optional("/sys/module/apparmor/parameters/enabled") == "Y"
 OTHERS = """

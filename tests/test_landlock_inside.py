@@ -3,7 +3,7 @@
 import pytest
 
 import nsbox
-from nsbox.linux import landlock
+from nsbox.system.linux import landlock
 
 pytestmark = pytest.mark.skipif(not landlock.scopes(), reason="Landlock has no scopes here")
 HOST = {"network": "host", "approve": ["host-network"]}

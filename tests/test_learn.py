@@ -17,13 +17,14 @@ from lab_entry import inside
 from support import MIB, NSBOX, PATIENCE, call, cli, need_program, refusal
 
 import nsbox
-from nsbox import plan, runner
-from nsbox.learning import calls, lesson
-from nsbox.learning.draft import Draft
-from nsbox.learning.uses import Uses
-from nsbox.linux import seccomp
+from nsbox import plan
+from nsbox.client import runner
+from nsbox.learn import trace_filter, traced_run
+from nsbox.learn.observations import Uses
+from nsbox.learn.policy_builder import Draft
 from nsbox.policy import layers
-from nsbox.supervisor.recorder import Recorder
+from nsbox.supervisor.syscall_tracer import Recorder
+from nsbox.system.linux import seccomp
 
 pytest_plugins = ["network_fixtures"]
 
@@ -44,8 +45,8 @@ def learn(tmp_path):
 
 def draft(command, **given):
     """The same without the command line, which is quicker."""
-    setup = lesson.arrange(given, (), None, False)
-    result = runner.execute(setup, plan.arguments(command), runner.Front()).result
+    setup = traced_run.arrange(given, (), None, False)
+    result = runner.execute(setup, plan.arguments(command), runner.StdioHandler()).result
     assert result.ok, result
     return Draft(setup, result, "/nowhere"), result
 
@@ -163,7 +164,7 @@ def test_an_ordinary_run_never_lets_a_call_through(probe):
     def with_the_filter(*arguments):
         prepared = prepare(*arguments)
         own = prepared.plan["command"]
-        own["filter"] = calls.recording(own["filter"])
+        own["filter"] = trace_filter.recording(own["filter"])
         return prepared
 
     with mock.patch.object(plan, "prepare", with_the_filter):
@@ -191,14 +192,14 @@ def test_a_kernel_without_the_killable_wait_still_gets_the_filter():
 
 
 def test_the_memory_limit_covers_a_reservation():
-    setup = lesson.arrange({"memory_reservation": "200m"}, (), None, False)
+    setup = traced_run.arrange({"memory_reservation": "200m"}, (), None, False)
     policy = Draft(setup, nsbox.run(["true"]), "/nowhere").document()
     assert layers.resolve({"policy": policy}).policy.resources.memory >= 200 * MIB
 
 
 def test_a_name_that_was_only_looked_up_gains_no_port():
     given = {"allow_hosts": ["*.db.test:5432", "web.test", "idle.test"], "allow_ports": ["8443"]}
-    setup = lesson.arrange(given, (), None, False)
+    setup = traced_run.arrange(given, (), None, False)
     setup.uses.looked_up |= {"a.db.test", "web.test"}
     network = Draft(setup, nsbox.run(["true"]), "/nowhere").document()["network"]
     assert network["allow_hosts"] == ["a.db.test:5432", "web.test"]
@@ -242,7 +243,7 @@ def test_bad_requests_are_refused_before_the_run(tmp_path, workspace):
     assert os.listdir(workspace) == []
     for given, why in ({"level": "0"}, "no filter"), ({"network": "host"}, "no gateway"):
         with pytest.raises(nsbox.PolicyError, match=why):
-            lesson.arrange(given, (), None, False)
+            traced_run.arrange(given, (), None, False)
 
 
 def test_level_1_gets_a_whitelist_too():

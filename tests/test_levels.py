@@ -8,7 +8,7 @@ import pytest
 from support import IS_ROOT, Sleeper, audit, call, eventually, output, outside, refusal, sh
 
 import nsbox
-from nsbox import folders
+from nsbox.system import folders
 
 LEVEL_0 = {"level": 0, "approve": ["no-isolation"]}
 
@@ -90,7 +90,7 @@ def test_level_0_has_no_isolation_but_a_timeout_and_a_record(config, state):
 def test_level_0_ends_with_its_caller(config):
     config("allow_level_0 = true", system=True)
     sleeper = Sleeper()
-    code = f"import nsbox.folders; nsbox.folders.SYSTEM_CONFIG = {folders.SYSTEM_CONFIG!r}; "
+    code = f"from nsbox.system import folders; folders.SYSTEM_CONFIG = {folders.SYSTEM_CONFIG!r}; "
     code += f"nsbox.run('setsid {sleeper.code} & wait', **{LEVEL_0})"
     with subprocess.Popen([sys.executable, "-c", code]) as caller:
         sleeper.wait()

@@ -16,7 +16,7 @@ import pytest
 from support import MIB, Sleeper, eventually, output, outside, sh
 
 import nsbox
-from nsbox import reserve
+from nsbox.client import warm_pool
 
 
 def test_a_list_is_arguments_and_a_string_is_shell_code():
@@ -148,7 +148,7 @@ def test_after_a_fork_while_another_thread_has_a_run():
 
 def test_runs_leak_no_descriptor(workspace):
     def held():
-        reserve.recent.close()
+        warm_pool.recent.close()
         me = psutil.Process()
         return [process.num_fds() for process in [me, *me.children()]]
 

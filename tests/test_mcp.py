@@ -14,7 +14,7 @@ from mcp.shared.exceptions import MCPError
 from mcp_client import MODERN, Agent, Embedded, patient
 from support import NSBOX, PATIENCE, Sleeper, call, cli, eventually, gone, outside, refusal, report
 
-from nsbox.mcp import incoming, wording
+from nsbox.mcp import formatting, incoming
 
 PAGE = (Path(__file__).parent.parent / "docs" / "agents.md").read_text()
 
@@ -71,7 +71,7 @@ def test_commands_share_one_sandbox(agent):
 
 def test_output_is_bounded_and_keeps_both_ends(agent):
     said = agent.ok("bash", command="seq 100000; seq 200000 300000 >&2; printf '\\xff' >&2")
-    assert len(said) < wording.ROOM + 500
+    assert len(said) < formatting.ROOM + 500
     assert said.startswith("1\n2\n") and "\n100000\n[stderr]\n200000\n" in said
     assert "300000\n\ufffd" in said and "send the output to a file" in said
     assert "the output was cut off" in agent.ok("bash", command="head -c 3000000 /dev/zero")
@@ -131,7 +131,7 @@ def test_a_long_file_is_read_in_parts_that_add_up(agent):
         parts, line = [], 1
         while line:
             said = agent.ok("read_file", path="deep/long.txt", start_line=line, max_lines=most)
-            assert len(said) < wording.ROOM + 100
+            assert len(said) < formatting.ROOM + 100
             part, _, rest = said.partition("[Lines")
             parts.append(part)
             line = rest and int(re.search(r"start_line=(\d+)", rest)[1])
@@ -187,8 +187,8 @@ def test_changes_reach_the_folder_at_a_commit(agent):
 
 def test_a_long_diff_comes_in_parts(agent):
     agent.ok("bash", command="seq 7000 >numbers")
-    assert agent.ok("diff").endswith(f"go on with offset={wording.ROOM}]")
-    assert agent.ok("diff", offset=wording.ROOM).endswith("+7000\n")
+    assert agent.ok("diff").endswith(f"go on with offset={formatting.ROOM}]")
+    assert agent.ok("diff", offset=formatting.ROOM).endswith("+7000\n")
 
 
 def test_a_commit_never_applies_a_hook(agent):

@@ -9,7 +9,7 @@ from mcp_client import LEGACY, MODERN, Agent
 from support import audit, need_program
 
 from nsbox.errors import PolicyError
-from nsbox.mcp import fetching, pages
+from nsbox.mcp import fetching, html_text
 
 pytest_plugins = ["network_fixtures"]
 
@@ -117,6 +117,6 @@ def test_a_url_becomes_ascii():
 
 
 def test_a_page_keeps_its_code_and_its_encoding():
-    assert pages.text_of("<p>a\n  b &amp; c<pre>if x:\n  y</pre><![") == "a b & c\nif x:\n  y"
+    assert html_text.text_of("<p>a\n  b &amp; c<pre>if x:\n  y</pre><![") == "a b & c\nif x:\n  y"
     assert fetching.as_text(b"\xe9", "text/html; charset=iso-8859-1") == "é"
     assert fetching.as_text(b"abc", "text/html; charset=iso-8859-99") == "abc"

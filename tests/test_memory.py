@@ -10,8 +10,8 @@ import pytest
 from support import cli, outside
 
 import nsbox
-from nsbox import api
-from nsbox.spool import LARGE
+from nsbox.api import functions
+from nsbox.protocol.spool import LARGE
 
 CODE = """
 import nsbox, psutil
@@ -84,4 +84,4 @@ def test_a_named_sandbox_relays_large_output_in_order():
 def test_text_that_is_decoded_in_pieces_is_the_same():
     data = b"a" + "\N{GRINNING FACE}".encode() * 700_000 + b"\xff \xe2\x82"
     result = msgspec.structs.replace(nsbox.run(["true"]), stdout=data)
-    assert api.as_text(result, consume=True).stdout == data.decode(errors="replace")
+    assert functions.as_text(result, consume=True).stdout == data.decode(errors="replace")

@@ -7,7 +7,7 @@ import pytest
 from support import after_mounting, cli, need, output, outside, sh
 
 import nsbox
-from nsbox import folders
+from nsbox.system import folders
 
 
 def listing(top):

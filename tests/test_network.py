@@ -23,7 +23,7 @@ from network_lab import (
 from support import IS_ROOT, NSBOX, eventually, need_program, outside, sh, weakened
 
 import nsbox
-from nsbox.linux import landlock
+from nsbox.system.linux import landlock
 
 pytest_plugins = ["network_fixtures"]
 ORIGIN = {"allow_hosts": ["origin.test"]}
@@ -380,7 +380,7 @@ def test_a_failure_without_a_network_gets_a_hint(lab):
 def _kill_the_gateway_during_a_run():
     def on_event(record):
         if record["event"] == "NETWORK_ALLOWED":
-            psutil.Process(helpers("network")[0]).kill()
+            psutil.Process(helpers("gateway")[0]).kill()
 
     nsbox.run("curl origin.test; sleep 100", on_event=on_event, **ORIGIN)
 
@@ -423,5 +423,5 @@ def test_a_sandbox_without_a_network_loads_none_of_it():
     code = "import nsbox, sys; nsbox.run(['true']); print(*sys.modules)"
     loaded = set(outside([sys.executable, "-c", code]).split())
     assert "nsbox.plan.network" in loaded
-    assert not loaded & {"h11", "dns", "asyncio", "ssl", "nsbox.network.hosts"}
+    assert not loaded & {"h11", "dns", "asyncio", "ssl", "nsbox.hosts.names"}
     assert sh("env | grep -ci proxy").stdout == "0\n"

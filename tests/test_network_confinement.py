@@ -16,8 +16,8 @@ from test_aarch64_headers import evaluated
 from test_starting import refusing
 
 import nsbox
-from nsbox.linux import landlock
-from nsbox.network import filters
+from nsbox.gateway import filters
+from nsbox.system.linux import landlock
 
 pytest_plugins = ["network_fixtures"]
 ORIGIN = {"allow_hosts": ["origin.test"]}
@@ -187,11 +187,11 @@ def test_the_hosts_settings_and_modules_are_followed_while_a_sandbox_runs(lab, w
 
 def _fetch_after_killing_the_resolver():
     with nsbox.Sandbox(allow_hosts=["*.test"]) as box:
-        (resolver,) = map(psutil.Process, helpers("network.resolver"))
+        (resolver,) = map(psutil.Process, helpers("gateway.resolver"))
         resolver.kill()
         eventually(lambda: gone(resolver))
         fetched = box.run("curl -sSZ 'http://host[1-20].test/'", text=True).stdout
-        return fetched.count("hello"), len(helpers("network.resolver")), resolver.is_running()
+        return fetched.count("hello"), len(helpers("gateway.resolver")), resolver.is_running()
 
 
 def test_a_resolver_that_was_killed_is_replaced_once(lab):

@@ -22,7 +22,7 @@ from network_lab import (
 from support import MIB, eventually, need_program
 
 import nsbox
-from nsbox.network import ledger
+from nsbox.supervisor import rate_limit
 
 pytest_plugins = ["network_fixtures"]
 ORIGIN = {"allow_hosts": ["origin.test"]}
@@ -488,7 +488,7 @@ def test_max_connections(lab):
 def _hoard_and_use(code):
     """While one sandbox holds all that it can, another is served. Returns the gateway's growth."""
     nsbox.run("curl origin.test", **ORIGIN)
-    gateway, found = psutil.Process(helpers("network")[0]), []
+    gateway, found = psutil.Process(helpers("gateway")[0]), []
     before = gateway.memory_info().rss
 
     def on_event(record):
@@ -522,4 +522,4 @@ def test_slow_and_stalled_clients_exhaust_nothing(lab):
 def test_a_flood_is_counted_and_not_written_out(lab):
     _, records = lab.python("for _ in range(1300): resolves('origin.test')", **ORIGIN)
     counts = [count or 1 for (count,) in events(records, "DNS_QUERY", "count")]
-    assert sum(counts) == 1300 and max(counts) > 1 and len(counts) >= ledger.BURST
+    assert sum(counts) == 1300 and max(counts) > 1 and len(counts) >= rate_limit.BURST

@@ -13,7 +13,7 @@ from network_lab import events
 from support import audit, cli, refusal, report
 
 import nsbox
-from nsbox.network.provision import Provision
+from nsbox.plan.gateway import Provision
 from nsbox.policy import describe, layers
 from nsbox.policy.files import Layer
 from nsbox.supervisor.gateway import Gateways, Link

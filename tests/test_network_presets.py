@@ -17,7 +17,7 @@ from support import need, need_program, outside
 
 import nsbox
 from nsbox import plan
-from nsbox.network.presets import npmrc
+from nsbox.plan.presets import npmrc
 from nsbox.policy import layers
 
 pytest_plugins = ["network_fixtures"]

@@ -14,9 +14,12 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from nsbox.network import dialling, hosts, ledger, requests, sniffing, stub, tls
-from nsbox.network.rules import NO_SETTING, Denied, Rules
+from nsbox.gateway import connect as gateway_connect
+from nsbox.gateway import detect_protocol, dns_server, requests, tls
+from nsbox.gateway.rules import NO_SETTING, Denied, Rules
+from nsbox.hosts import names
 from nsbox.policy import layers
+from nsbox.supervisor import rate_limit
 
 LABELS = st.text("abcxyz019-_", max_size=6).map("a".__add__)
 NAMES = st.lists(LABELS, min_size=1, max_size=4).map(".".join)
@@ -55,12 +58,12 @@ def dialled(host, answers=(), **settings):
         return answers
 
     async def dial():
-        dialler = dialling.Dialler(spec(**settings), rules(**settings))
+        dialler = gateway_connect.Dialler(spec(**settings), rules(**settings))
         dialler._look_up = look_up
-        return (await dialler.dial(hosts.host(host), 80, lambda _: asyncio.sleep(0))).sock
+        return (await dialler.dial(names.host(host), 80, lambda _: asyncio.sleep(0))).sock
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dialling, "connect", connect)
+        patch.setattr(gateway_connect, "connect", connect)
         try:
             return asyncio.run(dial())
         except Denied as denial:
@@ -97,7 +100,7 @@ def wrappings(address):
 
 @given(st.ip_addresses(v=4))
 def test_every_spelling_of_an_address_is_that_address(address):
-    assert {hosts.host(each) for each in spellings(address)} == {str(address)}
+    assert {names.host(each) for each in spellings(address)} == {str(address)}
 
 
 @given(BLOCKED)
@@ -105,7 +108,7 @@ def test_blocked_ranges_are_refused_in_every_spelling_and_wrapping(address):
     judge = rules()
     for each in *spellings(address), *wrappings(address):
         with pytest.raises(Denied):
-            judge.check_address("a.test", 80, ip_address(hosts.host(each)))
+            judge.check_address("a.test", 80, ip_address(names.host(each)))
 
 
 @pytest.mark.parametrize(
@@ -153,10 +156,10 @@ def test_allow_private_opens_its_range_but_never_the_metadata():
 @example("\u2100.test")
 def test_the_parser_refuses_or_gives_plain_text_that_it_reads_the_same(text):
     try:
-        found = hosts.pattern(text)
+        found = names.pattern(text)
     except ValueError:
         return
-    assert hosts.pattern(str(found)) == found
+    assert names.pattern(str(found)) == found
     assert set(found.host.removeprefix("*.")) <= set("abcdefghijklmnopqrstuvwxyz0123456789.-_:")
 
 
@@ -179,7 +182,7 @@ def test_the_parser_refuses_or_gives_plain_text_that_it_reads_the_same(text):
 )
 def test_what_is_not_a_host(text):
     with pytest.raises(ValueError, match=r"expected|wildcard|spellings"):
-        hosts.pattern(text)
+        names.pattern(text)
 
 
 @given(
@@ -232,9 +235,9 @@ def test_a_name_stops_counting_after_an_hour():
 
 
 def test_the_stub_forgets_the_oldest_names_and_never_confuses_two(monkeypatch):
-    monkeypatch.setattr(stub, "_REMEMBERED", 3)
-    monkeypatch.setattr(stub, "_LAST", stub._FIRST + 4)
-    names = stub.Stub(rules(), None)
+    monkeypatch.setattr(dns_server, "_REMEMBERED", 3)
+    monkeypatch.setattr(dns_server, "_LAST", dns_server._FIRST + 4)
+    names = dns_server.Stub(rules(), None)
     kept = names._address_of("kept.test")
     for name in (f"n{number}.test" for number in range(20)):
         assert names.name_at(names._address_of(name)) == name
@@ -245,7 +248,7 @@ def test_the_stub_forgets_the_oldest_names_and_never_confuses_two(monkeypatch):
 @given(st.integers(0, 24), st.binary(max_size=4), st.integers(0, 2))
 def test_the_stub_gives_an_address_for_no_damaged_name(at, junk, cut):
     query = dns.message.make_query("a.test", "A", id=1).to_wire()
-    names = stub.Stub(rules(network="proxy", allow_hosts="a.test"), SILENT)
+    names = dns_server.Stub(rules(network="proxy", allow_hosts="a.test"), SILENT)
     wire = query[:at] + junk + query[at + cut :]
     reply = asyncio.run(names.answer(wire))
     found = (
@@ -268,7 +271,7 @@ def test_the_server_name_is_found_however_the_hello_is_cut(name, size, cut):
     message = hello(name)[5:]
     parts = [message[at : at + size] for at in range(0, len(message), size)]
     data = b"".join(b"\x16\3\1" + len(part).to_bytes(2) + part for part in parts)
-    assert sniffing.protocol(data) == "tls"
+    assert detect_protocol.protocol(data) == "tls"
     assert tls.server_names(data + b"\x17later") == ([name.encode()] if name else [])
     assert tls.server_names(data[: cut % len(data)]) is None
 
@@ -283,8 +286,8 @@ def test_a_damaged_hello_is_refused_or_yields_only_what_it_holds(at, junk):
 @pytest.mark.parametrize("before", [b"\x15\3\1\0\2\1\x5a", b"\x16\3\1\0\0", b"\x14\3\3\0\1\1"])
 def test_a_hello_cannot_hide_behind_records_that_a_server_skips(before):
     for count in 1, 100:
-        assert sniffing.protocol(before * count + hello("a.test")) == "tls"
-    assert sniffing.protocol(before + b"\x16\2" + hello("a.test")[2:]) == "tls"
+        assert detect_protocol.protocol(before * count + hello("a.test")) == "tls"
+    assert detect_protocol.protocol(before + b"\x16\2" + hello("a.test")[2:]) == "tls"
 
 
 PIECES = [b"GET", b" ", b"/", b"\r", b"\n", b"\t", b"HTTP/1.1", b"http/", b"\x16", b"\3", b"\xff"]
@@ -293,7 +296,7 @@ PIECES = [b"GET", b" ", b"/", b"\r", b"\n", b"\t", b"HTTP/1.1", b"http/", b"\x16
 @given(st.lists(st.sampled_from(PIECES), max_size=9).map(b"".join))
 @example(b"\r\n GET\t/ \xff http/1.1\n")
 def test_more_bytes_never_change_the_protocol(data):
-    verdicts = [sniffing.protocol(data[:end]) for end in range(len(data) + 1)]
+    verdicts = [detect_protocol.protocol(data[:end]) for end in range(len(data) + 1)]
     decided = verdicts[verdicts.count(None) :]
     assert None not in decided and len(set(decided)) <= 1
 
@@ -307,7 +310,7 @@ def parsed(data):
 def test_a_request_is_sent_on_for_the_host_that_was_judged(name, port, path, user):
     head = f"GET HTTP://{user}{name.upper()}:{port}/{path} HTTP/1.1\nHost: {name}\nA: b\n c\n\n"
     request = parsed(head.encode())
-    assert sniffing.protocol(head.encode()) == "http"
+    assert detect_protocol.protocol(head.encode()) == "http"
     assert (request.target, request.host) == ((name, port), name)
     written = f"GET /{path} HTTP/1.1\r\nHost: {name}\r\nA: b c\r\n\r\n"
     assert request.written(request.path, []) == written.encode()
@@ -333,13 +336,13 @@ def test_a_request_that_never_ends_is_given_up(monkeypatch, start, error):
 
 def test_the_ledger_counts_a_flood_and_recovers():
     written, now = [], 0
-    book = ledger.Ledger(lambda event, **details: written.append(details), lambda: now)
+    book = rate_limit.Ledger(lambda event, **details: written.append(details), lambda: now)
     for number in range(10_000):
         book.add("NETWORK_DENIED", {"host": f"n{number}", "port": 80, "via": "proxy"})
     book.add("NETWORK_ALLOWED", {"host": "not crowded out"})
     assert written.pop() == {"host": "not crowded out"}
     book.flush()
-    assert len(written) == ledger.BURST + ledger.MOST_KEPT + 1
+    assert len(written) == rate_limit.BURST + rate_limit.MOST_KEPT + 1
     assert sum(each.get("count", 1) for each in written) == 10_000
     now = 1
     book.add("NETWORK_DENIED", {"host": "later"})

@@ -14,13 +14,16 @@ from support import need_program, outside
 from nsbox.audit import log, metrics, reading
 from nsbox.batch import jobs
 from nsbox.errors import PolicyError
-from nsbox.linux import kernelfs
-from nsbox.linux.calls import MACHINE
-from nsbox.network import hosts, sniffing
+from nsbox.gateway import detect_protocol
+from nsbox.git import config, paths
+from nsbox.hosts import names as hosts_names
+from nsbox.plan import seccomp_files
 from nsbox.policy import documents
-from nsbox.seccomp import compiler, foreign, names
+from nsbox.seccomp import compiler, names
 from nsbox.seccomp.rules import Condition, Filter, Rule
-from nsbox.workspace import gitconfig, gitpaths, protect
+from nsbox.system.linux import kernelfs
+from nsbox.system.linux.calls import MACHINE
+from nsbox.workspace import protect
 
 sys.path.append(str(Path(__file__).parent.parent / "tools"))
 TARGETS = importlib.import_module("fuzzing").load()
@@ -41,17 +44,17 @@ def test_each_target_accepts_its_seeds(name, tmp_path):
 def test_odd_white_space_takes_no_request_past_the_gateway(line, space):
     request = line % space + b"\r\nHost: no.test\r\n\r\n"
     assert "no.test" in gateway.LaxServer(request).hosts()
-    assert sniffing.protocol(request) == "http"
+    assert detect_protocol.protocol(request) == "http"
     assert gateway.heard_by_servers(request) == [b""]
 
 
 def test_long_input_from_a_sandbox_or_an_index_takes_linear_time():
     with pytest.raises(ValueError, match="expected a host name"):
-        hosts.split("[" + ":" * LONG)
+        hosts_names.split("[" + ":" * LONG)
     page = "<a " * LONG + '><a href="https://b.test/pip.whl">'
     assert presets.surveyed("pip", "https://a.test/", page).hosts[-1] == "b.test:443"
     assert presets.index.without_credentials("://" * LONG + " a://b@c?d").endswith("// a://c")
-    (entry,) = gitconfig.parse(b"[a]\nb = c" + b" " * LONG + b"d")
+    (entry,) = config.parse(b"[a]\nb = c" + b" " * LONG + b"d")
     assert entry.value == "c" + " " * LONG + "d"
     assert not protect._RUNS_A_COMMAND.search(b"\n" * LONG)
     assert protect._RUNS_A_COMMAND.search(b"pick 1\n\n \texec a")
@@ -68,21 +71,21 @@ def test_long_input_from_a_sandbox_or_an_index_takes_linear_time():
 )
 def test_a_git_config_is_read_as_git_reads_it(content, name, value, tmp_path):
     need_program("git")
-    ours = [(entry.name, entry.value) for entry in gitconfig.parse(content)]
+    ours = [(entry.name, entry.value) for entry in config.parse(content)]
     assert ours == git.git_reads(content, tmp_path) == [(name, value)]
 
 
 def test_a_hooks_folder_is_guarded_however_its_setting_is_laid_out(tmp_path):
     (tmp_path / ".git").mkdir()
     (tmp_path / ".git/config").write_text("[core] hooksPath = .hooks  # shared\n")
-    assert str(tmp_path / ".hooks") in gitpaths.run_by_git(str(tmp_path))
+    assert str(tmp_path / ".hooks") in paths.run_by_git(str(tmp_path))
 
 
 def test_a_nul_in_a_section_hides_no_git_setting(tmp_path):
     need_program("git")
     content = b'[remote "a.uploadpack\\\0"]\nurl = program\n'
     assert git.git_reads(content, tmp_path) == [("remote.a.uploadpack", "program")]
-    assert gitconfig.first_danger(b"", content, lambda path: True)
+    assert config.first_danger(b"", content, lambda path: True)
 
 
 @pytest.mark.parametrize(
@@ -90,14 +93,14 @@ def test_a_nul_in_a_section_hides_no_git_setting(tmp_path):
 )
 def test_the_work_tree_that_is_judged_is_the_one_that_git_uses(written, meant):
     judged = []
-    assert gitconfig.first_danger(b"", f"[core]\nworktree = {written}".encode(), judged.append)
+    assert config.first_danger(b"", f"[core]\nworktree = {written}".encode(), judged.append)
     assert judged == [os.fsdecode(meant.encode())]
 
 
 @pytest.mark.parametrize("text", ['[user]\nname = "a', "[user] name = a", "[user]\nname = a\\\nb"])
 def test_only_plain_git_syntax_is_harmless(text):
-    assert gitconfig.first_danger(b"", text.encode(), bool)
-    assert not gitconfig.first_danger(b"", b'[user]\n\tname = "a;" # b\n', bool)
+    assert config.first_danger(b"", text.encode(), bool)
+    assert not config.first_danger(b"", b'[user]\n\tname = "a;" # b\n', bool)
 
 
 @pytest.mark.parametrize("name", ["\u00b2", "a\rVmSwap: 9"])
@@ -137,7 +140,7 @@ def test_half_a_surrogate_pair_in_a_seccomp_file(fields, tmp_path):
         json.dumps({"default": "allow", "rules": [], **fields})
     )
     with pytest.raises(PolicyError, match="half of a surrogate pair"):
-        foreign.load(str(path))
+        seccomp_files.load(str(path))
 
 
 def test_a_damaged_audit_record_spoils_neither_the_check_nor_the_totals(tmp_path):

@@ -8,11 +8,11 @@ from fnmatch import fnmatchcase
 import pytest
 from support import cli, outside
 
-from nsbox.workspace import gitignore
-from nsbox.workspace.folder import ancestors
-from nsbox.workspace.gitlive import sentry
-from nsbox.workspace.gitlive.side import Side
-from nsbox.workspace.patterns import Patterns
+from nsbox.git import ignore
+from nsbox.system.folder_handle import ancestors
+from nsbox.system.patterns import Patterns
+from nsbox.workspace.live_git import sentry
+from nsbox.workspace.live_git.side import Side
 
 NAMES = "a", "b", "ab", ".a", "*"
 WANTED = "a", "b", "ab", "*", "**", "**", "**", "a*", "?", "[ab]", "[!a]*", "[*]", "**b"
@@ -108,7 +108,7 @@ def test_ignored_files_are_those_that_a_search_finds(seed):
             for end in chance.choices(["", "", "/"])
         ]
         parts = some(chance, NAMES, 5).split("/")
-        found = gitignore.ignores([(depth, line.encode()) for depth, line in lines], parts)
+        found = ignore.ignores([(depth, line.encode()) for depth, line in lines], parts)
         assert found == search_ignored(lines, parts), (lines, parts)
         answers.add(found)
     assert answers == {False, True}
@@ -119,7 +119,7 @@ def test_ignored_files_are_those_that_a_search_finds(seed):
 )
 def test_no_line_keeps_the_search_for_ignored_files_busy(line):
     parts = [*DEEP.split("/"), "a" * 250]
-    assert not gitignore.ignores([(0, line.encode())], parts)
+    assert not ignore.ignores([(0, line.encode())], parts)
 
 
 @pytest.mark.parametrize("mode", ["rw", "live"])

@@ -21,9 +21,9 @@ from support import (
 )
 
 import nsbox
-from nsbox.channel import close_all
+from nsbox.api.named import discovery
 from nsbox.launcher import quota, root, trees
-from nsbox.named import survey
+from nsbox.protocol.channel import close_all
 from nsbox.seccomp import bpf
 
 TOUCH = "import os; os.utime('/proc/self/exe')"
@@ -74,9 +74,10 @@ def test_nsboxs_own_python_is_read_only(python, workspace, program, how):
 def in_the_launcher(code):
     """Code for the caller, after which its launcher first runs `code`."""
     return f"""
-from nsbox import helper
+from nsbox.protocol import helper
 code = "from nsbox.launcher import interpreter; {code}; from"
-change = f"from nsbox import helper; helper._BOOT = helper._BOOT.replace('from', {{code!r}}); from"
+change = f"from nsbox.protocol import helper as h; h._BOOT = h._BOOT.replace('from', {{code!r}})"
+change += "; from"
 helper._BOOT = helper._BOOT.replace("from", change)
 """
 
@@ -125,7 +126,9 @@ def test_a_sandbox_that_can_write_the_cache_decides_no_filter(state, probe, tmp_
     forged = entry.read_bytes()[:32] + msgspec.msgpack.encode([allow_all, b""])
     elsewhere = {**os.environ, "NSBOX_STATE_DIR": str(tmp_path / "other")}
     cli("exec", "--rw", state, "tee", entry, input=forged, text=False, env=elsewhere)
-    unsealed = f"from nsbox import sealed; sealed.load = lambda _: open('{entry}', 'rb').read()"
+    unsealed = (
+        f"from nsbox.system import sealed; sealed.load = lambda _: open('{entry}', 'rb').read()"
+    )
     assert (attempt(unsealed), attempt()) == ("ok", "EPERM")
 
 
@@ -140,7 +143,7 @@ def test_reading_and_writing_files_is_filtered_whatever_the_whitelist():
         # With a pipe that nobody fills, the task waits in its first read.
         order = box._box.file_order("write", "/tmp/slow", b"", 1)
         order["stdio"] = {**order["stdio"], "streams": ["pipe"] * 3}
-        (init,) = (each.init for each in survey.running() if each.id == box.id)
+        (init,) = (each.init for each in discovery.running() if each.id == box.id)
         with box._box.begin(order) as connection:
             _, _, fds = connection.receive()
             (task,) = init.children()

@@ -6,7 +6,7 @@ import pytest
 from support import IS_ROOT, cli, need_program, outside, report, sh
 
 import nsbox
-from nsbox.workspace import gitconfig
+from nsbox.git import config
 
 pytestmark = pytest.mark.usefixtures("state")
 WHO = {f"GIT_{role}_{key}": "a" for role in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")}
@@ -119,8 +119,8 @@ def test_the_hosts_own_settings_may_stay_and_its_hooks_folder_is_guarded(repo):
     ],
 )
 def test_dangerous_settings(text):
-    assert gitconfig.first_danger(b"", text.encode(), lambda path: False)
-    assert not gitconfig.first_danger(text.encode(), text.encode(), lambda path: False)
+    assert config.first_danger(b"", text.encode(), lambda path: False)
+    assert not config.first_danger(text.encode(), text.encode(), lambda path: False)
 
 
 def test_a_withheld_hook_is_announced_and_can_be_applied(repo, state):

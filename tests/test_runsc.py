@@ -33,9 +33,10 @@ from support import (
 from test_terminal import EXEC, screen
 
 import nsbox
-from nsbox import checkup, runner
-from nsbox.blueprint import Blueprint
-from nsbox.gvisor import bundle, enclosure
+from nsbox.client import runner
+from nsbox.client.run_config import RunConfig
+from nsbox.doctor import checks
+from nsbox.plan.gvisor import bundle, wrapping
 from nsbox.policy import layers
 
 __all__ = ["needs_runsc", "screen"]  # fixtures
@@ -189,12 +190,12 @@ def test_exec_streams_and_passes_signals_on():
 
 
 def test_a_signal_during_the_boot_reaches_the_command():
-    class Impatient(runner.Front):
+    class Impatient(runner.StdioHandler):
         def attend(self, connection):
             connection.signal(signal.SIGTERM, "process")
             return super().attend(connection)
 
-    blueprint = Blueprint(layers.resolve(RUNSC))
+    blueprint = RunConfig(layers.resolve(RUNSC))
     result = runner.execute(blueprint, [b"sleep", b"200"], Impatient()).result
     assert (result.status, result.signal) == ("signaled", signal.SIGTERM)
 
@@ -226,8 +227,8 @@ def test_a_crash_of_gvisor_is_not_the_commands_status(workspace):
 
 def test_a_runsc_that_fails_or_is_missing(tmp_path, monkeypatch):
     broken = tmp_path / "runsc"
-    monkeypatch.setattr(enclosure, "PLACES", (str(broken),))
-    check = checkup._check("gVisor", checkup._Doctor(None).gvisor)
+    monkeypatch.setattr(wrapping, "PLACES", (str(broken),))
+    check = checks._check("gVisor", checks._Doctor(None).gvisor)
     assert (check.ok, check.remedy) == (False, "on Debian or Ubuntu: sudo apt install runsc")
     broken.write_text("#!/bin/sh\necho out; printf 'no \\033platform\\n' >&2; exit 0\n")
     broken.chmod(0o755)
@@ -248,7 +249,7 @@ def test_the_programs_beside_runsc_come_along(tmp_path, workspace, monkeypatch):
     )
     runsc.chmod(0o755)
     (tmp_path / "link").symlink_to(runsc)
-    monkeypatch.setattr(enclosure, "PLACES", (str(tmp_path / "link"),))
+    monkeypatch.setattr(wrapping, "PLACES", (str(tmp_path / "link"),))
     assert lines("test -e /dev/runsc || echo hidden") == ["hidden"]
     (helpers / "planted").symlink_to(workspace / "program")
     with pytest.raises(nsbox.PolicyError, match=r"cannot trust .*planted"):
@@ -259,7 +260,7 @@ def test_doctor_runs_it_whatever_is_on_the_path(tmp_path, monkeypatch):
     (tmp_path / "runsc").write_text("#!/bin/sh\nexit 1\n")
     (tmp_path / "runsc").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    assert checkup._Doctor(None).gvisor() == "runs a command, as Linux 4.4.0"
+    assert checks._Doctor(None).gvisor() == "runs a command, as Linux 4.4.0"
 
 
 def test_a_pool_boots_ahead():

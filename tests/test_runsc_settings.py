@@ -15,9 +15,9 @@ from runsc_support import AS_EACH_USER, RUNSC, lines, needs_runsc, sh
 from support import call, eventually
 
 import nsbox
-from nsbox.blueprint import Blueprint
-from nsbox.gvisor import enclosure, settings
+from nsbox.client.run_config import RunConfig
 from nsbox.launcher import lookup
+from nsbox.plan.gvisor import settings, wrapping
 from nsbox.policy import layers
 from nsbox.policy.model import SETTINGS
 
@@ -160,8 +160,8 @@ def test_what_acts_outside_gvisor_is_planned_as_natively(tmp_path):
     given |= {"audit_max_size": "1m", "audit_keep": 2, "syslog": tmp_path / "log"}
 
     def orders(runtime):
-        blueprint = Blueprint(layers.resolve({**given, "runtime": runtime}))
-        blueprint.admit(lambda question: None)
+        blueprint = RunConfig(layers.resolve({**given, "runtime": runtime}))
+        blueprint.authorize(lambda question: None)
         request = blueprint.request(blueprint.prepare())
         limits = [value for name, value in request["plan"]["limits"].items() if name in given]
         return request["plan"]["network"], limits, *map(request["witness"].get, ("log", "syslog"))
@@ -173,7 +173,7 @@ def test_what_acts_outside_gvisor_is_planned_as_natively(tmp_path):
 
 
 def test_using_up_gvisors_threads_is_the_commands_doing(run_probe, monkeypatch):
-    monkeypatch.setattr(enclosure, "_host_tasks", lambda pids: 150)
+    monkeypatch.setattr(wrapping, "_host_tasks", lambda pids: 150)
     result = run_probe("forks", 90, **RUNSC)
     assert (result.status, result.exit_code, result.stderr) == ("signaled", 137, "")
     assert "threads" in result.reason

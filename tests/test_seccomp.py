@@ -9,10 +9,10 @@ import msgspec
 import pytest
 from support import call, need, output, outside, weakened, without_filters
 
-from nsbox.linux import calls
-from nsbox.linux.process import NAMESPACES
 from nsbox.seccomp import rules
 from nsbox.seccomp.compiler import compile_chain
+from nsbox.system.linux import calls
+from nsbox.system.linux.process import NAMESPACES
 
 REFUSED = [
     *("ptrace", "process_vm_readv", "process_vm_writev", "pidfd_getfd", "kexec_load"),

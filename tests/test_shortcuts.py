@@ -11,9 +11,12 @@ from hypothesis import strategies as st
 from support import MIB, NSBOX, cli, eventually
 
 import nsbox
-from nsbox.cli import execute, options, shortcut
+from nsbox.cli import fast_path, options
+from nsbox.cli.commands import exec as commands_exec
 
-FLAGS = [flag for each in execute.command.params for flag in (*each.opts, *each.secondary_opts)]
+FLAGS = [
+    flag for each in commands_exec.command.params for flag in (*each.opts, *each.secondary_opts)
+]
 WORDS = st.sampled_from(["x", "", "-", "--", "-vw", "-wx", "--nope", "a=b", "-e=1", "--help"])
 SPELT = st.sampled_from(FLAGS).flatmap(lambda f: st.sampled_from([[f], [f, "1"], [f"{f}=2"]]))
 
@@ -21,16 +24,18 @@ SPELT = st.sampled_from(FLAGS).flatmap(lambda f: st.sampled_from([[f], [f, "1"],
 @given(st.lists(SPELT | WORDS.map(lambda word: [word]), max_size=5), st.lists(WORDS, max_size=2))
 def test_a_command_line_is_read_as_click_reads_it(groups, command):
     words = [*(word for group in groups for word in group), "true", *command]
-    if (parsed := shortcut.parse(words)) is not None:
-        found = execute.command.make_context("exec", list(words)).params
+    if (parsed := fast_path.parse(words)) is not None:
+        found = commands_exec.command.make_context("exec", list(words)).params
         switches = {"as_json", "verbose"}
         assert parsed == options.given({k: v for k, v in found.items() if v or k not in switches})
 
 
-@pytest.mark.parametrize("option", execute.command.params[:-1], ids=lambda option: option.name)
+@pytest.mark.parametrize(
+    "option", commands_exec.command.params[:-1], ids=lambda option: option.name
+)
 def test_no_flag_needs_click(option):
     for flag in option.opts if isinstance(option, click.Option) else ():
-        assert option.name in shortcut.parse([flag, *([] if option.is_flag else ["1"]), "true"])
+        assert option.name in fast_path.parse([flag, *([] if option.is_flag else ["1"]), "true"])
 
 
 def test_exec_does_not_load_click():

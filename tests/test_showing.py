@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nsbox.workspace import showing
+from nsbox.workspace import unified_diff
 from nsbox.workspace.store import Step
 
 
@@ -21,7 +21,7 @@ def diff(tmp_path):
                 (folder / name).write_text(texts[side])
         steps = [Step("put", name, "modified") for name in files]
         host, stage = map(str, folders)
-        return showing.diff(SimpleNamespace(workspace=host, files=stage, steps=steps))
+        return unified_diff.diff(SimpleNamespace(workspace=host, files=stage, steps=steps))
 
     return show
 
@@ -49,7 +49,7 @@ def test_files_beyond_the_budget_are_only_named(text, shown, diff):
 
 
 def test_small_files_that_are_slow_to_compare_are_only_named(diff, monkeypatch):
-    monkeypatch.setattr(showing, "_MOST_COMPARISONS", 100_000)
+    monkeypatch.setattr(unified_diff, "_MOST_COMPARISONS", 100_000)
     old, new = ("".join(f"{n}\n{n}{side}\n" for n in range(1000)) for side in "ab")
     lines = diff(easy=(old, f"{old}more\n"), hard=(old, new), last=("a\n", "b\n"))
     assert "+more" in lines and after_the_cut(lines) == ["hard", "last"]

@@ -13,7 +13,7 @@ import pytest
 from support import PATIENCE, after_mounting, eventually, gone, need, outside
 
 import nsbox
-from nsbox import client
+from nsbox.client import connection
 
 
 def play(scene, folder):
@@ -60,7 +60,7 @@ def test_a_path_that_hangs_is_named_when_the_set_up_times_out(tmp_path):
 
 
 def helper(name):
-    supervisor = psutil.Process(client.supervisor(None)._helper.pid)
+    supervisor = psutil.Process(connection.supervisor(None)._helper.pid)
     return next(each for each in supervisor.children() if each.name() == name)
 
 
@@ -78,7 +78,7 @@ class CalledOff(Exception):
     pass
 
 
-def call_off(record):
+def cancel(record):
     raise CalledOff
 
 
@@ -90,7 +90,7 @@ def test_a_launcher_that_is_far_behind_delays_no_deadline(tmp_path):
     def flood():
         for _ in range(more_than_fit):
             with pytest.raises(CalledOff):
-                nsbox.run("true", on_event=call_off, **shown)
+                nsbox.run("true", on_event=cancel, **shown)
 
     with nsbox.Sandbox() as box, ThreadPoolExecutor() as pool:
         with suspended(helper("nsbox-init")):

@@ -197,7 +197,7 @@ def spawn(*arguments, real=os.posix_spawn, **options):
         raise NotImplementedError
     return real(*arguments, **options)
 os.posix_spawn = spawn
-from nsbox import helper
+from nsbox.protocol import helper
 helper._BOOT = {lacking!r} + helper._BOOT
 import nsbox
 print(nsbox.run("echo ran", text=True).stdout)

@@ -11,7 +11,7 @@ from support import IS_ROOT
 import nsbox
 from nsbox.cgroups import layout
 from nsbox.launcher import steps as names
-from nsbox.linux import landlock
+from nsbox.system.linux import landlock
 
 from faults import injector, steps  # isort: skip  # found through faults_support
 
@@ -23,7 +23,7 @@ ELSEWHERE = "launcher/labels.py", "launcher/interpreter.py"
 NOT_TAKEN = {
     "launcher/root.py:mount an overlay": IS_ROOT,  # whose supervisor does that
     "launcher/network.py:use Landlock": not landlock.scopes(),
-    "supervisor/box.py:open the binds and the workspace's stage": not IS_ROOT,
+    "supervisor/sandbox.py:open the binds and the workspace's stage": not IS_ROOT,
     "supervisor/command.py:watch the cgroup's memory": not MEMORY_ON_V1,
 }
 

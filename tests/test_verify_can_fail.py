@@ -12,7 +12,8 @@ from support import need_program, outside
 from verify_cases import CASES, LIMIT_CASES
 from verify_support import findings, need_cgroups, planned, without_own_network
 
-from nsbox.seccomp import chain, rules
+from nsbox.plan import syscall_filters
+from nsbox.seccomp import rules
 from nsbox.supervisor.response import matches
 from nsbox.verify import checks, syscalls
 
@@ -52,7 +53,9 @@ def test_each_call_has_a_check_that_depends_on_its_rule_alone(tmp_path, bit):
     lifted = {call.name for number, call in enumerate(PLAIN.values(), 1) if number >> bit & 1}
     guard = rules.guard()
     kept = [replace(r, names=tuple(n for n in r.names if n not in lifted)) for r in guard.rules]
-    with mock.patch.object(chain, "_guard", return_value=replace(guard, rules=tuple(kept))):
+    with mock.patch.object(
+        syscall_filters, "_guard", return_value=replace(guard, rules=tuple(kept))
+    ):
         found = findings(tmp_path, [*PLAIN], syscall_mode="blacklist")
     assert {id: each.status for id, each in found.items()} == {
         id: "skipped" if not call.exists else "failed" if call.name in lifted else "passed"

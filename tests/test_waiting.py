@@ -10,7 +10,7 @@ import pytest
 from support import NSBOX, Sleeper, cli, eventually, report
 
 import nsbox
-from nsbox import waiting
+from nsbox.system import waiting
 
 APPLY_FOR_EVER = """
 import sys

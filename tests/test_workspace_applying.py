@@ -16,9 +16,9 @@ import pytest
 from support import MIB, NSBOX, after_mounting, cli, need, need_program, outside, report, sh
 
 import nsbox
+from nsbox.system.folder_handle import Folder
 from nsbox.workspace import apply as applying
 from nsbox.workspace import syncing, writers
-from nsbox.workspace.folder import Folder
 from nsbox.workspace.shortcut import Shortcut
 
 pytestmark = pytest.mark.usefixtures("state")

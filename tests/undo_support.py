@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import nsbox
-from nsbox.cli import undo as undo_command
+from nsbox.cli.commands import undo as undo_command
 from nsbox.policy import layers
 from nsbox.workspace.undo import Timeline
 

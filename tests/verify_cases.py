@@ -24,10 +24,11 @@ from verify_support import (
     without_own_network,
 )
 
-from nsbox import blueprint, plan, runner
-from nsbox.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
+from nsbox import plan
+from nsbox.client import run_config, runner
 from nsbox.plan import label
 from nsbox.policy import layers
+from nsbox.system.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
 from nsbox.verify import syscalls
 
 
@@ -206,7 +207,7 @@ CASES = {
         sharing_the_lab("/home/sandbox"), {"policy": "dev"}, kept_home="another project"
     ),
     "no audit log": _security(
-        lambda folder: mock.patch.object(blueprint, "audit_log", return_value=None),
+        lambda folder: mock.patch.object(run_config, "audit_log", return_value=None),
         audit="not recorded",
     ),
     "large tmpfs mounts": Case(planned(with_large_tmpfs(True)), {"resources.tmpfs": "holds"}),

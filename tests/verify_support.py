@@ -8,10 +8,12 @@ from unittest import mock
 
 from support import MIB, need, weakening, without_filters
 
-from nsbox import client, folders, helper
 from nsbox.cgroups import layout
-from nsbox.linux.mounts import NODEV, NOSUID, RDONLY
+from nsbox.client import connection
 from nsbox.policy import layers
+from nsbox.protocol import helper
+from nsbox.system import folders
+from nsbox.system.linux.mounts import NODEV, NOSUID, RDONLY
 from nsbox.verify import checks, interpreter
 from nsbox.verify.lab import Lab
 
@@ -50,11 +52,13 @@ def sabotaged(code, *changes):
             if entry.name not in ("__init__.py", "__pycache__"):
                 (copy / entry.name).symlink_to(entry)
         start = (real / "__init__.py").read_text()
-        (copy / "__init__.py").write_text(f"{start}\nfrom nsbox.linux import process\n{code}\n")
+        (copy / "__init__.py").write_text(
+            f"{start}\nfrom nsbox.system.linux import process\n{code}\n"
+        )
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(helper, "PACKAGE", str(copy)))
-            stack.enter_context(mock.patch.object(client, "_supervisors", {}))
-            stack.callback(client.stop_all)
+            stack.enter_context(mock.patch.object(connection, "_supervisors", {}))
+            stack.callback(connection.stop_all)
             yield stack.enter_context(planned(*changes)(folder))
 
     return weaken

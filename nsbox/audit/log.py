@@ -12,11 +12,11 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from nsbox.digest import sha256
 from nsbox.errors import SetupError
+from nsbox.system.digest import sha256
 
 if TYPE_CHECKING:
-    from nsbox.wire import AuditLog
+    from nsbox.protocol.messages import AuditLog
 
 VERSION = 1
 CURRENT = "audit.jsonl"

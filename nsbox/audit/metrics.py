@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from nsbox import state
 from nsbox.audit import log, reading
 from nsbox.audit.log import Record
+from nsbox.system import state
 
 _LIFETIMES = 0.1, 1, 10, 60, 600, 3600
 # name: (type, label names, help)

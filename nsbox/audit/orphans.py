@@ -10,7 +10,7 @@ from nsbox.audit import log, reading
 from nsbox.errors import SetupError
 
 if TYPE_CHECKING:
-    from nsbox.wire import AuditLog
+    from nsbox.protocol.messages import AuditLog
 
 _COARSEST_CLOCK = 2.0  # of a file system
 

@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Iterable
 
-from nsbox.digest import sha256
+from nsbox.system.digest import sha256
 
 _LENGTH = 100
 _SCANNED = 2000

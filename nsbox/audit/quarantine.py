@@ -12,9 +12,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from nsbox import state
 from nsbox.audit import log
-from nsbox.digest import sha256
+from nsbox.system import state
+from nsbox.system.digest import sha256
 
 ID = re.compile(r"[0-9a-f]{16}")
 

@@ -22,14 +22,15 @@ from ray import exceptions
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from nsbox import __version__, client, runner
+from nsbox import __version__
 from nsbox.batch import portable, records
 from nsbox.batch.engine import Engine
 from nsbox.batch.jobs import Job
 from nsbox.batch.records import Record
-from nsbox.blueprint import Blueprint
+from nsbox.client import connection, runner
+from nsbox.client.concurrency import Interleaver
+from nsbox.client.run_config import RunConfig
 from nsbox.errors import Error, PolicyError, SetupError
-from nsbox.interleave import Interleaver
 
 _RETRIES = 5  # lost nodes or workers that one job outlives
 _GLANCE = 0.02  # seconds between looks at the input, for which Ray cannot wait
@@ -54,8 +55,8 @@ class _Node:
         try:
             if terms.version != __version__:
                 raise SetupError(f"it has nsbox {__version__}, and the caller {terms.version}")
-            blueprint = Blueprint(terms.resolve(), approve=terms.approve)
-            blueprint.admit(runner.Front().ask)
+            blueprint = RunConfig(terms.resolve(), approve=terms.approve)
+            blueprint.authorize(runner.StdioHandler().ask)
             self._engine = Engine(blueprint, at_once)
         except Error as error:
             self._engine = error
@@ -79,7 +80,7 @@ class _Node:
             self._change.wait_for(lambda: not self._busy)
         if isinstance(self._engine, Engine):
             self._engine.close()
-        client.stop_all()
+        connection.stop_all()
 
     def _attend(self, job: Job) -> Record:
         if isinstance(self._engine, Error):

@@ -11,14 +11,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from nsbox import lasting, plan, reserve, runner
+from nsbox import plan
 from nsbox.batch import policies, records
 from nsbox.batch.jobs import Job, folders_of
 from nsbox.batch.records import Record
-from nsbox.blueprint import PER_COMMAND, Blueprint
+from nsbox.client import persistent, runner, warm_pool
+from nsbox.client.concurrency import Run
+from nsbox.client.run_config import PER_COMMAND, RunConfig
 from nsbox.errors import PolicyError, SandboxError, SetupError
-from nsbox.interleave import Run
-from nsbox.plan.shares import WORKSPACE
+from nsbox.plan.binds import WORKSPACE
 from nsbox.policy.layers import Effective
 from nsbox.text import size
 
@@ -27,14 +28,14 @@ _MOST_COLLECTED = 64 << 20  # where max_output is none
 _MOST_READY = 32
 
 
-class _Variant(Blueprint):
+class _Variant(RunConfig):
     """The batch's blueprint with a tighter policy, or with files in the workspace's tmpfs."""
 
     for_one_command = True
 
     def __init__(
         self,
-        batch: Blueprint,
+        batch: RunConfig,
         effective: Effective,
         prepare: Callable[[], plan.Prepared],
         files: Mapping[str, bytes],
@@ -57,7 +58,7 @@ class _Planner:
     """Plans for one policy, and again only if the host may have changed."""
 
     def __init__(self, effective: Effective) -> None:
-        self.effective, self._blueprint = effective, Blueprint(effective)
+        self.effective, self._blueprint = effective, RunConfig(effective)
         self._latest: plan.Prepared | None = None
 
     def prepare(self) -> plan.Prepared:
@@ -67,10 +68,10 @@ class _Planner:
 
 
 class Engine:
-    def __init__(self, blueprint: Blueprint, ready: int) -> None:
+    def __init__(self, blueprint: RunConfig, ready: int) -> None:
         """`blueprint` has been admitted. `ready` sandboxes are prepared ahead."""
         self._blueprint, self._policy = blueprint, blueprint.policy
-        self._shelf = reserve.Shelf(1, min(ready, _MOST_READY), None, eager=True)
+        self._shelf = warm_pool.Shelf(1, min(ready, _MOST_READY), None, eager=True)
         self._planner = lru_cache(maxsize=64)(self._new_planner)
         self._workspace = policies.workspace_path(self._policy)
         with ExitStack() as stack:  # so that a bad path stops the batch before any job
@@ -95,7 +96,7 @@ class Engine:
             except (PolicyError, SandboxError, SetupError) as error:
                 failure = error
             # Whose fault is it? This raises if it is the host's. A passing one gets a second try.
-            yield from runner.steps(self._blueprint, [b"true"], runner.Front())
+            yield from runner.steps(self._blueprint, [b"true"], runner.StdioHandler())
         return records.of_error(job.id, job.line, failure)
 
     def _new_planner(self, tighter: tuple[tuple[str, Any], ...]) -> _Planner:
@@ -103,7 +104,7 @@ class Engine:
 
     def _attempt(self, job: Job, planner: _Planner, plain: bool) -> Run[Record]:
         own = {name: job.settings[name] for name in PER_COMMAND if name in job.settings}
-        front = runner.Front(job.input)
+        front = runner.StdioHandler(job.input)
         if plain and not (job.files or job.collect):
             run = runner.steps(self._blueprint, job.argv, front, own, self._shelf)
             return _record(job, (yield from run), {})
@@ -111,7 +112,7 @@ class Engine:
         blueprint = _Variant(self._blueprint, planner.effective, planner.prepare, placed)
         if not (written or job.collect):
             return _record(job, (yield from runner.steps(blueprint, job.argv, front, own)), {})
-        box = lasting.Lasting(blueprint, front)
+        box = persistent.Lasting(blueprint, front)
         try:
             yield from self._write(box, written)
             order = box.order(job.argv, front.stdio(), own)
@@ -124,14 +125,14 @@ class Engine:
         result = replace(finished.result, warnings=warnings, changes=commit.changes)
         return _record(job, runner.Finished(result, None, box.fallback), more)
 
-    def _write(self, box: lasting.Lasting, files: Mapping[str, bytes]) -> Run[None]:
+    def _write(self, box: persistent.Lasting, files: Mapping[str, bytes]) -> Run[None]:
         for path, content in files.items():
             order = box.file_order("write", f"{self._workspace}/{path}", content, len(content))
-            if error := lasting.file_error((yield from box.steps(order)), path):
+            if error := persistent.file_error((yield from box.steps(order)), path):
                 raise PolicyError(f"files: {path}: {error.strerror}")
 
     def _collect(
-        self, box: lasting.Lasting, paths: Mapping[str, str], room: int
+        self, box: persistent.Lasting, paths: Mapping[str, str], room: int
     ) -> Run[dict[str, Any]]:
         """A process in the sandbox reads them, so no link can lead to the host."""
         contents: dict[str, bytes] = {}
@@ -144,7 +145,7 @@ class Engine:
             except SandboxError as ended:
                 errors[name] = str(ended)
                 continue
-            if error := lasting.file_error(finished, path):
+            if error := persistent.file_error(finished, path):
                 errors[name] = too_large if error.errno == errno.EFBIG else str(error.strerror)
             else:
                 contents[name] = finished.result.stdout

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any, Protocol
 
 from nsbox.batch import jobs, records
-from nsbox.batch.ledger import Ledger
+from nsbox.batch.job_index import Ledger
 from nsbox.batch.lines import Line, Lines
 from nsbox.batch.output import Output
 from nsbox.errors import PolicyError

@@ -10,10 +10,11 @@ import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
-from nsbox import api, plan, text
+from nsbox import plan, text
+from nsbox.api import functions
 from nsbox.batch import lines
 from nsbox.errors import PolicyError
-from nsbox.plan.shares import WORKSPACE
+from nsbox.plan.binds import WORKSPACE
 from nsbox.policy import documents, values
 from nsbox.policy.model import SECTIONS, SETTINGS
 
@@ -157,7 +158,7 @@ def _content(value: object) -> bytes:
     if not isinstance(value, str):
         raise values.expected("text", value)
     try:
-        return api.as_bytes("", value)
+        return functions.as_bytes("", value)
     except PolicyError:
         raise ValueError("the text has half of a surrogate pair") from None
 

@@ -8,13 +8,13 @@ import resource
 from nsbox.batch.engine import Engine
 from nsbox.batch.jobs import Job
 from nsbox.batch.records import Record
-from nsbox.blueprint import Blueprint
-from nsbox.interleave import Interleaver, Threads
-from nsbox.plan.shares import STAGED
+from nsbox.client.concurrency import Interleaver, Threads
+from nsbox.client.run_config import RunConfig
+from nsbox.plan.binds import STAGED
 
 
 class Local:
-    def __init__(self, blueprint: Blueprint, most: int | None) -> None:
+    def __init__(self, blueprint: RunConfig, most: int | None) -> None:
         self._most = most or len(os.sched_getaffinity(0))
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if soft < (needed := 8 * self._most + 128):

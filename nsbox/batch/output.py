@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from nsbox.batch import jobs, records
-from nsbox.batch.ledger import Earlier, Ledger
+from nsbox.batch.job_index import Earlier, Ledger
 from nsbox.batch.lines import LONGEST
 from nsbox.errors import PolicyError, SetupError
-from nsbox.linux.paths import open_exact
-from nsbox.plan import shares
-from nsbox.plan.paths import within
+from nsbox.policy import host_paths
+from nsbox.system.linux.paths import open_exact
+from nsbox.system.paths import within
 
 
 class Output:
@@ -48,7 +48,7 @@ class Output:
 class OutputFile(Output):
     def __init__(self, path: str, untrusted: list[str], source: int) -> None:
         """`untrusted` are the folders that sandboxes can write to; `source` is the jobs file."""
-        way = shares.resolve("--output", path, untrusted, writing=True)
+        way = host_paths.resolve("--output", path, untrusted, writing=True)
         self.name, self._path = path, way.real
         exposed = any(within(way.real, top) for top in untrusted)
         flags = os.O_WRONLY | os.O_CREAT | os.O_NOCTTY | os.O_APPEND

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from nsbox.batch import jobs
 from nsbox.errors import PolicyError
-from nsbox.plan.paths import within
-from nsbox.plan.shares import WORKSPACE
+from nsbox.plan.binds import WORKSPACE
 from nsbox.policy import layers, model, network_modes
 from nsbox.policy.layers import Effective
 from nsbox.policy.model import SETTINGS, Policy
 from nsbox.policy.values import Tmpfs
+from nsbox.system.paths import within
 
 _WORKSPACE_SIZE = 256 << 20
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from nsbox import __version__
 from nsbox.batch import policies
-from nsbox.plan import environment
-from nsbox.policy import files, layers
+from nsbox.policy import environment, files, layers
 from nsbox.policy.files import Layer
 from nsbox.policy.layers import Effective
 from nsbox.policy.model import SETTINGS

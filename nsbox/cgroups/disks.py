@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from contextlib import suppress
 
-from nsbox.linux import kernelfs
+from nsbox.system.linux import kernelfs
 
 _BY_NUMBER = "/sys/dev/block"
 

@@ -14,7 +14,7 @@ from nsbox.cgroups.layout import Home, Layout
 from nsbox.cgroups.member import Member
 from nsbox.cgroups.v1 import V1
 from nsbox.cgroups.v2 import V2
-from nsbox.linux.descriptors import pidfd_open
+from nsbox.system.linux.descriptors import pidfd_open
 
 
 @cache

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from nsbox.errors import SetupError
-from nsbox.linux import kernelfs
+from nsbox.system.linux import kernelfs
 
 ESSENTIAL = frozenset({"memory", "pids", "cpu", "cpuacct"})
 _V1 = ESSENTIAL | {"cpuset"}

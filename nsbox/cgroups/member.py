@@ -6,7 +6,7 @@ import os
 from abc import ABC, abstractmethod
 
 from nsbox.cgroups.layout import Home
-from nsbox.linux import kernelfs
+from nsbox.system.linux import kernelfs
 
 CPU_PERIOD = 100_000  # microseconds
 

@@ -7,7 +7,7 @@ import os
 
 from nsbox.cgroups.member import CPU_PERIOD, Member
 from nsbox.errors import SetupError
-from nsbox.linux import kernelfs
+from nsbox.system.linux import kernelfs
 
 
 class V1(Member):

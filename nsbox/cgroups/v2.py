@@ -6,7 +6,7 @@ import errno
 
 from nsbox.cgroups import disks
 from nsbox.cgroups.member import CPU_PERIOD, Member
-from nsbox.linux import kernelfs
+from nsbox.system.linux import kernelfs
 
 
 class V2(Member):

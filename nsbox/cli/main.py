@@ -24,22 +24,22 @@ def _fill_standard_descriptors() -> None:
 
 def _dispatch(words: list[str]) -> int:
     if words[:1] in (["exec"], ["dev"]):
-        from nsbox import client
+        from nsbox.client import connection
 
         if not any(word.startswith(("--in", "--cgroup-parent", "--help")) for word in words):
-            client.supervisor(None)
+            connection.supervisor(None)
         gc.disable()  # all that the imports make is kept
-        from nsbox.cli import running, shortcut
+        from nsbox.cli import fast_path, run_command
 
         gc.freeze()
         gc.enable()
-        if (parsed := shortcut.parse(words[1:])) is not None:
-            status = (running.execute if words[0] == "exec" else running.develop)(**parsed)
-            client.stop_all()
+        if (parsed := fast_path.parse(words[1:])) is not None:
+            status = (run_command.execute if words[0] == "exec" else run_command.develop)(**parsed)
+            connection.stop_all()
             os._exit(status)  # nothing is buffered, and finalizing takes as long as a sandbox
-    from nsbox.cli import commands
+    from nsbox.cli import dispatch
 
-    return commands.run()
+    return dispatch.run()
 
 
 def main() -> NoReturn:

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from nsbox.cli.messages import say
-from nsbox.linux.calls import syscall
+from nsbox.system.linux.calls import syscall
 
 CHUNK = 1 << 16
 _EVIDENCE = 1 << 20
@@ -53,7 +53,7 @@ class Output:
     def __init__(self, source: int, sink: int, ended: int, left: list[int] | None) -> None:
         """`left` gets the source if its end has not come. Otherwise that is closed."""
         self._source, self._sink, self._ended, self._left = source, sink, ended, left
-        self.first_words, self.last_words = bytearray(), b""  # for the quarantine, and for hints
+        self.first_words, self.stderr_tail = bytearray(), b""  # for the quarantine, and for hints
         self.failed = False
         self._in_bulk: bool | None = None
         os.set_blocking(source, False)
@@ -111,7 +111,7 @@ class Output:
         if not chunk:
             raise EOFError
         self.first_words += chunk[: _EVIDENCE - len(self.first_words)]
-        self.last_words = self.last_words[-256:] + chunk[-_PAGE:]
+        self.stderr_tail = self.stderr_tail[-256:] + chunk[-_PAGE:]
         write_all(self._sink, chunk)
         return len(chunk)
 

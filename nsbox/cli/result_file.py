@@ -8,16 +8,16 @@ from contextlib import suppress
 from typing import Self
 
 from nsbox.errors import PolicyError
-from nsbox.linux.paths import open_exact
-from nsbox.plan import shares
-from nsbox.plan.paths import within
+from nsbox.policy import host_paths
+from nsbox.system.linux.paths import open_exact
+from nsbox.system.paths import within
 
 
 class ResultFile:
     """Opened before the run, so that a bad path stops it. A refused run leaves it as it was."""
 
     def __init__(self, path: str, untrusted: list[str], flag: str = "--result") -> None:
-        way = shares.resolve(flag, path, untrusted, writing=True)
+        way = host_paths.resolve(flag, path, untrusted, writing=True)
         self.path = path
         self._created = None if os.path.exists(path) else way.real
         # /dev/stderr and the like may be a log that others are writing to as well.

@@ -1,4 +1,4 @@
-"""Root file systems: building, importing, keeping and verifying them.
+"""Root file systems: importing, keeping and verifying them.
 
 A run needs only `store`, and `trust` if signatures are required. The rest is for `nsbox image`.
 """

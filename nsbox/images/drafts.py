@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from nsbox import forks, programs, state, waiting
 from nsbox.audit.log import now
 from nsbox.errors import PolicyError, SetupError
 from nsbox.images import etc, listing
 from nsbox.images.progress import Progress
 from nsbox.images.store import FORMAT, DamagedError, Description, Store, Version, digest_of, parse
-from nsbox.workspace.folder import remove_tree
+from nsbox.system import forks, programs, state, waiting
+from nsbox.system.folder_handle import remove_tree
 
 _SCRATCH = "nsbox-build-"
 

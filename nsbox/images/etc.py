@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 import stat
 
-from nsbox.plan import system
-from nsbox.workspace.copying import TreeCopy
-from nsbox.workspace.folder import Folder, is_dir, remove_tree
+from nsbox.policy import etc_files
+from nsbox.system.copying import TreeCopy
+from nsbox.system.folder_handle import Folder, is_dir, remove_tree
 
 
 def copies(image: str) -> list[str]:
@@ -27,7 +27,7 @@ def prepare(image: str) -> None:
         try:
             TreeCopy(folder, folder, None).copy("rootfs/etc", draft, info)
             furnish(f"{image}/{draft}")
-            os.rename(f"{image}/{draft}", f"{image}/{system.ready_etc()}")
+            os.rename(f"{image}/{draft}", f"{image}/{etc_files.ready_etc()}")
         except BaseException:
             if folder.stat(draft):
                 os.chmod(f"{image}/{draft}", 0o700)
@@ -40,7 +40,7 @@ def furnish(path: str) -> None:
     with Folder(path) as folder, folder.dir("") as fd:
         mode = stat.S_IMODE(os.fstat(fd).st_mode)
         os.fchmod(fd, 0o700)
-        for name, (kind, content) in system.default_etc().items():
+        for name, (kind, content) in etc_files.default_etc().items():
             if is_dir(info := folder.stat(name)):
                 os.chmod(name, 0o700, dir_fd=fd)
                 remove_tree(f"{path}/{name}")

@@ -15,9 +15,9 @@ from nsbox.images.drafts import Draft, Origin
 from nsbox.images.progress import Progress
 from nsbox.images.store import Store, Version, check_name
 from nsbox.images.writer import Limits, Writer
-from nsbox.plan.paths import within
+from nsbox.system.folder_handle import Folder, is_dir, join
+from nsbox.system.paths import within
 from nsbox.text import printable
-from nsbox.workspace.folder import Folder, is_dir, join
 
 _KERNELS = "proc", "sys", "dev"  # in a chroot that is in use, these are mounts
 

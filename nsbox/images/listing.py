@@ -12,8 +12,8 @@ from typing import NamedTuple
 from nsbox.images import etc
 from nsbox.images.progress import Progress
 from nsbox.images.store import Description, digest_of
-from nsbox.plan import system
-from nsbox.workspace.folder import Folder, is_dir, join
+from nsbox.policy import etc_files
+from nsbox.system.folder_handle import Folder, is_dir, join
 
 
 class Entry(NamedTuple):
@@ -105,7 +105,7 @@ def _found(top: str, progress: Progress) -> dict[str, Entry]:
 
 
 def _etc_part(entries: dict[str, Entry]) -> dict[str, Entry]:
-    generated = system.default_etc()
+    generated = etc_files.default_etc()
     return {
         path: entry._replace(first_name=None)
         for path, entry in entries.items()

@@ -15,7 +15,7 @@ from nsbox.errors import PolicyError
 from nsbox.images import archive
 from nsbox.images.store import digest_of
 from nsbox.images.writer import Writer, resolve
-from nsbox.workspace.folder import Folder
+from nsbox.system.folder_handle import Folder
 
 _T = TypeVar("_T")
 _LARGEST = 8 << 20  # of a JSON document

@@ -13,9 +13,9 @@ from nsbox.images import drafts, importing, programs
 from nsbox.images.progress import Progress
 from nsbox.images.store import Store, Version, check_name
 from nsbox.images.writer import Limits
-from nsbox.linux.process import die_with_parent
-from nsbox.workspace.copying import check_room
-from nsbox.workspace.folder import Folder
+from nsbox.system.copying import check_room
+from nsbox.system.folder_handle import Folder
+from nsbox.system.linux.process import die_with_parent
 
 _TRANSPORTS = "docker://", "docker-daemon:", "containers-storage:"
 _ROOM_AHEAD = 16 << 20

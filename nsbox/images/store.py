@@ -20,8 +20,9 @@ from typing import NamedTuple, Self
 
 import msgspec
 
-from nsbox import folders, forks, state, text, waiting
+from nsbox import text
 from nsbox.errors import PolicyError, SetupError
+from nsbox.system import folders, forks, state, waiting
 
 FORMAT = b"1\n"
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.:/+-]{0,199}"

@@ -10,12 +10,12 @@ import tempfile
 import time
 from functools import lru_cache
 
-from nsbox import state
 from nsbox.errors import PolicyError, SetupError
 from nsbox.images import programs
 from nsbox.images.store import Image
 from nsbox.policy import documents
-from nsbox.programs import find as system_program
+from nsbox.system import state
+from nsbox.system.programs import find as system_program
 
 NAMESPACE = "nsbox-image"  # so that no signature made for git or a file counts
 NO_SIGNERS = "signed images are required, but images.allowed_signers is not set"

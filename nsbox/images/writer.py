@@ -17,10 +17,10 @@ from typing import NamedTuple, Self
 from nsbox import text
 from nsbox.errors import PolicyError
 from nsbox.images.progress import Progress
-from nsbox.linux.paths import open_beneath
-from nsbox.plan.paths import Trace, trace
-from nsbox.workspace.copying import check_room
-from nsbox.workspace.folder import ABSENT, Folder, ancestors, is_dir, join, remove_tree
+from nsbox.system.copying import check_room
+from nsbox.system.folder_handle import ABSENT, Folder, ancestors, is_dir, join, remove_tree
+from nsbox.system.linux.paths import open_beneath
+from nsbox.system.paths import Trace, trace
 
 _KEPT = 0o1777
 _SET_ID = stat.S_ISUID | stat.S_ISGID

@@ -17,15 +17,15 @@ import time
 from nsbox.launcher import files, labels
 from nsbox.launcher.signals import signal
 from nsbox.launcher.steps import StepError, step
-from nsbox.linux import landlock, process, seccomp
-from nsbox.linux.calls import syscall, words
 from nsbox.seccomp import PASS_PLACEHOLDER
+from nsbox.system.linux import landlock, process, seccomp
+from nsbox.system.linux.calls import syscall, words
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from nsbox.wire import Berth, Job
+    from nsbox.protocol.messages import Berth, Job
 
 _LISTENER = 3  # below any limit on open files
 _MAILBOX = 8 << 20  # more than the kernel takes as arguments; only pages in use exist
@@ -160,7 +160,7 @@ def _confine(job: Job, berth: Berth, handles: Handles) -> None:
             if handles.cgroup_namespace is None:
                 process.unshare(process.NAMESPACES["cgroup"])
             else:
-                process.enter(handles.cgroup_namespace)
+                process.setns(handles.cgroup_namespace)
         with step("drop the capabilities"):
             process.keep_capabilities(0)
     else:
@@ -195,7 +195,7 @@ def _filter_and_exec(
         with step("load the seccomp filter"):
             os.closerange(_LISTENER, _LISTENER + 1)
             handover.load(handles.supervisor, secret)
-    if runtime := job["command"].get("runtime"):  # nsbox.gvisor.warden, which never returns
+    if runtime := job["command"].get("runtime"):  # nsbox.plan.gvisor.shim, which never returns
         module: dict[str, Any] = {}
         exec(runtime["source"], module)
         module["main"](job, berth, line, mailbox)

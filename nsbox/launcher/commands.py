@@ -8,19 +8,19 @@ import resource
 import termios
 import time
 
-from nsbox.channel import Channel, close_all
 from nsbox.launcher import executables, labels, lookup, trees
 from nsbox.launcher.command import Handles, Standby
 from nsbox.launcher.root import Place
 from nsbox.launcher.signals import signal
 from nsbox.launcher.steps import RUNTIME_STEP, StepError, step
-from nsbox.linux import kernelfs, process
+from nsbox.protocol.channel import Channel, close_all
+from nsbox.system.linux import kernelfs, process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from nsbox.wire import Berth, Job
+    from nsbox.protocol.messages import Berth, Job
 
 _TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
 _ALL_CHILDREN = 0x40000000  # __WALL: also those cloned with another exit signal

@@ -6,7 +6,7 @@ import os
 
 from nsbox.launcher import lookup
 from nsbox.launcher.steps import step
-from nsbox.linux import landlock
+from nsbox.system.linux import landlock
 
 
 def ruleset(names: list[bytes], env: list[bytes]) -> int:

@@ -11,7 +11,7 @@ import os
 import resource
 import stat
 
-from nsbox.linux.paths import READ_SAFELY, is_on_proc, open_without_magic
+from nsbox.system.linux.paths import READ_SAFELY, is_on_proc, open_without_magic
 
 _CHUNK = 1 << 16
 

@@ -13,18 +13,18 @@ import resource
 import select
 import time
 
-from nsbox.channel import Channel, close_all
 from nsbox.launcher import labels, network, remount, root, trees
 from nsbox.launcher.commands import Command, Commands, isolated, kill_and_reap_all
 from nsbox.launcher.quota import Quota
 from nsbox.launcher.scratch import Peaks
 from nsbox.launcher.signals import signal
 from nsbox.launcher.steps import StepError, step
-from nsbox.linux import clock, mounts, process
+from nsbox.protocol.channel import Channel, close_all
+from nsbox.system.linux import clock, mounts, process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from nsbox.wire import Berth, Job, Stage
+    from nsbox.protocol.messages import Berth, Job, Stage
 
 _KILL_ROUNDS, _KILL_PATIENCE = 20, 5.0
 

@@ -10,10 +10,10 @@ from __future__ import annotations
 import os
 import sys
 
-from nsbox.channel import Channel
 from nsbox.launcher.steps import StepError, step
-from nsbox.linux import kernelfs, mounts, process
-from nsbox.linux.paths import open_beneath
+from nsbox.protocol.channel import Channel
+from nsbox.system.linux import kernelfs, mounts, process
+from nsbox.system.linux.paths import open_beneath
 
 _LINK = "/proc/self/exe"
 

@@ -7,11 +7,11 @@ import os
 
 from nsbox.launcher.signals import signal
 from nsbox.launcher.steps import APPARMOR_STEP, SELINUX_STEP, step
-from nsbox.linux import process
+from nsbox.system.linux import process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from nsbox.wire import Label
+    from nsbox.protocol.messages import Label
 
 _DEAF = "it needs the rules `signal (receive),` and `ptrace (readby),`, or nothing could end it"
 _NO_TRANSITION = (

@@ -6,7 +6,7 @@ import errno
 import os
 import sys
 
-from nsbox.linux.paths import open_without_magic
+from nsbox.system.linux.paths import open_without_magic
 
 _PT_INTERP = 3
 

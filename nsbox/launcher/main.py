@@ -6,11 +6,11 @@ import gc
 import os
 import sys
 
-from nsbox.channel import Channel, close_all
 from nsbox.launcher import init, interpreter, root
 from nsbox.launcher.signals import signal
 from nsbox.launcher.steps import StepError, step
-from nsbox.linux import kernelfs, mounts, process
+from nsbox.protocol.channel import Channel, close_all
+from nsbox.system.linux import kernelfs, mounts, process
 
 
 def main(fd: int) -> None:
@@ -43,7 +43,7 @@ def _serve(supervisor: Channel, more_flags: int, unprotected: StepError | None) 
 
 
 def _become_mould(supervisor: Channel, mapped: int, unprotected: StepError | None) -> None:
-    """See `nsbox.supervisor.moulds`. Should this fail, sandboxes are made the usual way."""
+    """See `nsbox.supervisor.templates`. Should this fail, sandboxes are made the usual way."""
     os.read(mapped, 1)  # until the launcher has mapped the ids, or has died
     ((uid, gid), ops), trees = supervisor.receive()
     mounts.make_all_private()

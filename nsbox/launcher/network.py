@@ -7,7 +7,7 @@ import fcntl
 import os
 
 from nsbox.launcher.steps import step
-from nsbox.linux import landlock, netlink, nftables
+from nsbox.system.linux import landlock, netlink, nftables
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -14,15 +14,15 @@ import stat
 import time
 
 from nsbox.launcher import trees
-from nsbox.linux.paths import open_beneath, open_exact
+from nsbox.system.disk import RESERVE
+from nsbox.system.linux.paths import open_beneath, open_exact
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from nsbox.wire import Job
+    from nsbox.protocol.messages import Job
 
-RESERVE = 256 << 20  # of the disk, which no run may take
 _MARGIN = 128 << 20  # for what is written between two looks
 _POLL = 0.01
 _RECOUNT = 0.5

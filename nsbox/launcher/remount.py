@@ -6,11 +6,11 @@ import errno
 import os
 import stat
 
-from nsbox.channel import close_all
 from nsbox.launcher import root
 from nsbox.launcher.steps import step
-from nsbox.linux import kernelfs, mounts
-from nsbox.linux.paths import open_exact
+from nsbox.protocol.channel import close_all
+from nsbox.system.linux import kernelfs, mounts
+from nsbox.system.linux.paths import open_exact
 
 
 class Workspace:
@@ -98,7 +98,7 @@ def _put_back(path: bytes, carried: int | None, flags: int) -> bool:
             close_all([carried, target])
             return False
     root.cover(
-        target, mounts.clone_tree(target) if carried is None else carried, flags * (carried is None)
+        target, mounts.open_tree(target) if carried is None else carried, flags * (carried is None)
     )
     return True
 

@@ -1,4 +1,4 @@
-"""Building the sandbox's root from a list of operations (see `nsbox.wire.Op`) and entering it."""
+"""Builds the sandbox's root from a list of mount operations (`messages.Op`), and enters it."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import errno
 import os
 
 from nsbox.launcher.steps import OVERLAY_STEP, step
-from nsbox.linux import mounts
-from nsbox.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
-from nsbox.linux.paths import is_folder, open_beneath, open_exact, open_in_root
+from nsbox.system.linux import mounts
+from nsbox.system.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
+from nsbox.system.linux.paths import is_folder, open_beneath, open_exact, open_in_root
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from nsbox.wire import Op, Stage
+    from nsbox.protocol.messages import Op, Stage
 
 
 class Place:
@@ -83,7 +83,7 @@ def _new_scaffold(over: bytes) -> tuple[int, int]:
     """It holds the root, and the empty things that masks are made of. Returns it and the root."""
     scaffold = mounts.new_filesystem(b"tmpfs", NOSUID | NODEV, {b"mode": b"755"})
     covered = open_exact(over)
-    mounts.attach(scaffold, covered)
+    mounts.move_mount(scaffold, covered)
     os.close(covered)
     os.mkdir("root", 0o755, dir_fd=scaffold)
     os.mkdir("folder", 0o555, dir_fd=scaffold)
@@ -93,8 +93,8 @@ def _new_scaffold(over: bytes) -> tuple[int, int]:
 
 def _bind_root(scaffold: int) -> int:
     """A pivot needs a mount, and one that was not inherited from another user namespace."""
-    top = mounts.clone_tree(scaffold, b"root")
-    mounts.attach(top, scaffold, b"root")
+    top = mounts.open_tree(scaffold, b"root")
+    mounts.move_mount(top, scaffold, b"root")
     return top
 
 
@@ -169,7 +169,7 @@ class _Builder:
     def pin(self, path: bytes, flags: int = 0) -> None:
         """A mount point cannot be renamed or removed, so bind the path onto itself."""
         target = open_beneath(self.root, path, os.O_PATH | os.O_NOFOLLOW)
-        cover(target, mounts.clone_tree(target), flags)
+        cover(target, mounts.open_tree(target), flags)
 
     def freeze(self, path: bytes) -> None:
         self.pin(path, RDONLY)
@@ -178,7 +178,7 @@ class _Builder:
         hide(self.root, path, self._blank)
 
     def _blank(self, folder: bool) -> int:
-        return mounts.clone_tree(self._scaffold, b"folder" if folder else b"file")
+        return mounts.open_tree(self._scaffold, b"folder" if folder else b"file")
 
     def _mount_foreign(self, tree: int, path: bytes) -> None:
         self._mount(tree, path)
@@ -192,7 +192,7 @@ class _Builder:
                 os.mkdir(name, 0o755, dir_fd=parent)
             else:
                 os.mknod(name, 0o644, dir_fd=parent)
-            mounts.attach(tree, parent, name)
+            mounts.move_mount(tree, parent, name)
             return
         try:
             target = open_beneath(self.root, path)
@@ -200,7 +200,7 @@ class _Builder:
             raise OSError(errno.ENOENT, _NOT_OURS) from None
         if is_folder(target) != is_folder(tree):
             raise OSError(errno.ENOTDIR, "A file and a folder cannot be mounted on each other")
-        mounts.attach(tree, target)
+        mounts.move_mount(tree, target)
         os.close(target)
 
     def _own_folder(self, path: bytes) -> int | None:
@@ -235,7 +235,7 @@ def blanks(free: bytes, count: int) -> tuple[list[int], list[int]]:
     """After the pivot: that many empty files, and folders. `free` is a folder to work on."""
     scaffold, top = _new_scaffold(free)
     files, folders = (
-        [mounts.clone_tree(scaffold, n) for _ in range(count)] for n in (b"file", b"folder")
+        [mounts.open_tree(scaffold, n) for _ in range(count)] for n in (b"file", b"folder")
     )
     mounts.unmount(free, lazily=True)
     os.close(top)
@@ -245,6 +245,6 @@ def blanks(free: bytes, count: int) -> tuple[list[int], list[int]]:
 
 def cover(target: int, tree: int, flags: int) -> None:
     mounts.restrict(tree, flags)
-    mounts.attach(tree, target)
+    mounts.move_mount(tree, target)
     os.close(tree)
     os.close(target)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from nsbox.mcp.box import Box
-from nsbox.network import hosts
-from nsbox.network.layout import DEFAULT_PORTS
+from nsbox.hosts import names
+from nsbox.hosts.layout import DEFAULT_PORTS
+from nsbox.mcp.agent_sandbox import Box
 from nsbox.result import Violation
 
 MOST_QUESTIONS = 5  # for one call
@@ -25,8 +25,8 @@ def entry_for(violation: Violation, box: Box) -> str | None:
     port = details["port"]
     usual = port in (box.policy.network.allow_ports or DEFAULT_PORTS)
     try:
-        entry = hosts.join(hosts.host(details["host"] or ""), None if usual else port)
-        return str(hosts.allowable(entry))
+        entry = names.join(names.host(details["host"] or ""), None if usual else port)
+        return str(names.allowable(entry))
     except ValueError:
         return None
 
@@ -41,7 +41,7 @@ class Consent:
 
     def question(self, entry: str) -> str:
         where = entry
-        if hosts.split(entry)[1] is None:
+        if names.split(entry)[1] is None:
             ports = self._box.policy.network.allow_ports or DEFAULT_PORTS
             where += f" (port {' or '.join(map(str, ports))})"
         return (
@@ -57,7 +57,7 @@ class Consent:
             return f"{entry} is denied: the operator has fixed the allowed hosts. {advice}"
         if not client_can_ask:
             return f"{entry} is denied, as this client cannot ask the user. {advice}"
-        if len(name := hosts.split(entry)[0]) > _LONGEST_NAME:
+        if len(name := names.split(entry)[0]) > _LONGEST_NAME:
             return f"A name of over {_LONGEST_NAME} characters is not put to the user. {advice}"
         if not self._declined.isdisjoint([entry, name]):  # or each port would be a new question
             return f"The user has declined {entry}. Do not try it again; go on without it."

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from urllib.parse import quote, urlsplit, urlunsplit
 
 from nsbox.errors import PolicyError
-from nsbox.network import hosts
+from nsbox.hosts import names
 
 # Each writes the body to stdout, and the status line and headers to stderr.
 _PYTHON = """
@@ -55,8 +55,8 @@ def checked(url: str) -> str:
         parts = urlsplit(url.strip())
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError("expected one that starts with http:// or https://")
-        name = hosts.host(parts.hostname)
-        place = hosts.join(name, parts.port) if parts.port or ":" not in name else f"[{name}]"
+        name = names.host(parts.hostname)
+        place = names.join(name, parts.port) if parts.port or ":" not in name else f"[{name}]"
     except ValueError as error:
         raise PolicyError(f"url: {error}") from None
     user, at, _ = parts.netloc.rpartition("@")

@@ -18,9 +18,9 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from nsbox import __version__, text
 from nsbox.errors import Error
-from nsbox.mcp import wording
+from nsbox.mcp import formatting
+from nsbox.mcp.agent_sandbox import Box
 from nsbox.mcp.arguments import TOOLS, Arguments
-from nsbox.mcp.box import Box
 from nsbox.mcp.consent import MOST_QUESTIONS, Consent
 from nsbox.mcp.incoming import Incoming
 from nsbox.mcp.tools import Reply, Tools
@@ -31,7 +31,7 @@ Context = ServerRequestContext[Any]
 
 _NO_FIELDS: dict[str, Any] = {"type": "object", "properties": {}}
 _MOST_WAITING = 100
-_LONGEST_REPLY = wording.ROOM + 10_000
+_LONGEST_REPLY = formatting.ROOM + 10_000
 
 
 class Service:
@@ -41,7 +41,7 @@ class Service:
         self._server: Server[Any] = Server(
             "nsbox",
             version=__version__,
-            instructions=wording.instructions(box, may_ask),
+            instructions=formatting.instructions(box, may_ask),
             on_list_tools=self._on_list,
             on_call_tool=self._on_call,
         )
@@ -62,9 +62,9 @@ class Service:
         del schema["title"], schema["description"]
         description = " ".join((inspect.getdoc(kind) or "").split())
         if name == "commit":
-            description = wording.what_commit_does(self._box) or description
+            description = formatting.what_commit_does(self._box) or description
         if name in ("bash", "write_file", "commit"):  # not every client shows the instructions
-            description += f" {wording.when_changes_land(self._box)}"
+            description += f" {formatting.when_changes_land(self._box)}"
         hints = types.ToolAnnotations(
             read_only_hint=kind.changes_nothing, open_world_hint=name in ("bash", "web_fetch")
         )
@@ -92,7 +92,7 @@ class Service:
             except (MCPError, ValueError):  # it could not ask after all, or answered nonsense
                 action = "cancel"
         await call.aclose()
-        content = types.TextContent(type="text", text=wording.clip(step.text, _LONGEST_REPLY))
+        content = types.TextContent(type="text", text=formatting.clip(step.text, _LONGEST_REPLY))
         return types.CallToolResult(content=[content], is_error=step.failed)
 
     def _suspend(self, call: Call, question: str) -> types.InputRequiredResult:
@@ -138,7 +138,7 @@ class Service:
             notes.append(f"The user has now allowed {', '.join(granted)}. {again}")
         if more := len(wanted[MOST_QUESTIONS:]):
             notes.append(f"{more} more hosts were refused.")
-        yield Reply("\n".join([reply.text, *map(wording.note, notes)]), reply.failed)
+        yield Reply("\n".join([reply.text, *map(formatting.note, notes)]), reply.failed)
 
 
 def _can_ask(context: Context) -> bool:

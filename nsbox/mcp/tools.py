@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from nsbox import api, text
+from nsbox import text
+from nsbox.api import functions
 from nsbox.errors import Error, PolicyError, SandboxError
 from nsbox.mcp import arguments as args
-from nsbox.mcp import fetching, pages, wording
-from nsbox.mcp.box import Box
-from nsbox.plan.shares import STAGED
+from nsbox.mcp import fetching, formatting, html_text
+from nsbox.mcp.agent_sandbox import Box
+from nsbox.plan.binds import STAGED
 from nsbox.result import Result, Violation
 
 _SHELLS = ("bash", "-c", "--"), ("/bin/sh", "-c", "--")
@@ -78,7 +79,9 @@ class Tools:
         except SandboxError as error:
             before = [] if reply.text == str(error) else [reply.text]
         advice = "No tool works any more. Stop and tell the user, who has to restart nsbox."
-        return Reply("\n".join([*before, wording.note(wording.ending(self._box)), advice]), True)
+        return Reply(
+            "\n".join([*before, formatting.note(formatting.ending(self._box)), advice]), True
+        )
 
     async def _run_with_any(
         self, programs: Sequence[Sequence[str]], last: str, **settings: Any
@@ -106,7 +109,9 @@ class Tools:
             room = f" to {text.seconds(most)}" if most else ""
             reason = f"the command ran out of time at its `timeout`; you can raise it{room}"
             result = msgspec.structs.replace(result, reason=reason)
-        return Reply(wording.command(api.as_text(result)), not result.ok, result.violations)
+        return Reply(
+            formatting.command(functions.as_text(result)), not result.ok, result.violations
+        )
 
     async def _read_file(self, given: args.ReadFile) -> Reply:
         data = await self._box.read_file(given.path, limit=_LARGEST_FILE)
@@ -119,13 +124,13 @@ class Tools:
             return Reply(f"[The file has {total} lines.]")
         shown, last = "", first
         for raw in islice(io.BytesIO(data), first, min(total, first + given.max_lines)):
-            if len(shown) + len(line := raw.decode(errors="replace")) > wording.ROOM:
+            if len(shown) + len(line := raw.decode(errors="replace")) > formatting.ROOM:
                 break
             shown, last = shown + line, last + 1
         if last == first:
             last += 1
             cut = f"[Line {last} of {total} is cut short; bash can show the rest of it.]"
-            shown = f"{line[: wording.ROOM]}\n{cut}"
+            shown = f"{line[: formatting.ROOM]}\n{cut}"
         if last < total:
             shown += f"[Lines {first + 1} to {last} of {total}; go on with start_line={last + 1}]"
         return Reply(shown)
@@ -169,38 +174,38 @@ class Tools:
             names = ", ".join(words[0] for words in fetching.CLIENTS)
             return Reply(f"web_fetch needs one of these in the sandbox: {names}.", True)
         stderr = result.stderr.decode(errors="replace")
-        head, notes = fetching.head_of(stderr), list(wording.remarks(result))
+        head, notes = fetching.head_of(stderr), list(formatting.remarks(result))
         failed = not result.ok or head.status is None or head.status >= 400
         if failed and any(each.type == "NETWORK" for each in result.violations):
             return Reply("\n".join(["The gateway refused it.", *notes]), True, result.violations)
         if head.status is None or not (result.ok or result.stdout or head.status >= 400):
             if policy.network.mode == "none":
                 notes.append("The operator has given the sandbox no network but its loopback.")
-            said = wording.note(fetching.complaint(stderr) or "no answer")
+            said = formatting.note(fetching.complaint(stderr) or "no answer")
             return Reply("\n".join([f"It could not be fetched: {said}", *notes]), True)
         body = fetching.as_text(result.stdout, head.type)
         if body is None:
             body = f"[{len(result.stdout)} bytes that are not text; download them with bash]"
         elif "html" in head.type and not given.raw:
-            body = await asyncio.to_thread(pages.text_of, body)
+            body = await asyncio.to_thread(html_text.text_of, body)
         if not result.ok and head.status < 400:
             notes.append("[The download broke off, so this is only a part.]")
-        status = wording.note(f"HTTP {head.status} {head.type}".strip())
-        return Reply("\n".join([status, wording.page(body, given.offset), *notes]), failed)
+        status = formatting.note(f"HTTP {head.status} {head.type}".strip())
+        return Reply("\n".join([status, formatting.page(body, given.offset), *notes]), failed)
 
     def _need_stage(self) -> None:
         if not (self._box.has_workspace and self._box.workspace_mode in (*STAGED, "live")):
             raise PolicyError(
-                f"This tool has nothing to do. {wording.when_changes_land(self._box)}"
+                f"This tool has nothing to do. {formatting.when_changes_land(self._box)}"
             )
 
     async def _diff(self, given: args.Diff) -> Reply:
         self._need_stage()
         if given.names_only:
-            shown = wording.changes(await self._box.diff())
+            shown = formatting.changes(await self._box.diff())
         else:
             shown = await self._box.diff(text=True)
-        return Reply(wording.page(shown, given.offset) or "No changes since the last commit.")
+        return Reply(formatting.page(shown, given.offset) or "No changes since the last commit.")
 
     async def _checkpoint(self, given: args.Checkpoint) -> Reply:
         self._need_stage()
@@ -217,15 +222,15 @@ class Tools:
 
     async def _commit(self, given: args.Commit) -> Reply:
         if self._box.has_workspace and self._box.workspace_mode == "direct":
-            return Reply(f"Nothing to do. {wording.when_changes_land(self._box)}")
+            return Reply(f"Nothing to do. {formatting.when_changes_land(self._box)}")
         self._need_stage()
         commit = await self._box.commit(kill=given.kill)
         applied = [each for each in commit.changes if each.applied]
         lines = [f"Applied {len(applied)} of {len(commit.changes)} changes to the real folder."]
         if self._box.workspace_mode == "live":
             lines = ["The real folder had these changes already; `diff` now starts from here."]
-        lines += [wording.clip(wording.changes(applied), wording.ROOM // 2)]
-        lines += map(wording.note, filter(None, [commit.apply_error, *commit.warnings[:10]]))
+        lines += [formatting.clip(formatting.changes(applied), formatting.ROOM // 2)]
+        lines += map(formatting.note, filter(None, [commit.apply_error, *commit.warnings[:10]]))
         if len(applied) < len(commit.changes):
             lines.append("The others are kept outside the sandbox. Tell the user, who decides.")
         return Reply("\n".join(filter(None, lines)), bool(commit.apply_error))

@@ -10,30 +10,30 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from nsbox import forks
 from nsbox.errors import PolicyError, SetupError, trying_to
-from nsbox.linux import calls, kernelfs
-from nsbox.linux.process import NAMESPACES
-from nsbox.plan import environment, guards, label, network, system
-from nsbox.plan.paths import rebase, within
-from nsbox.plan.shares import WORKSPACE, Shares
+from nsbox.plan import base_root, guards, label, network, syscall_filters
+from nsbox.plan.binds import WORKSPACE, Binds
 from nsbox.plan.tree import Tree
-from nsbox.policy import values
+from nsbox.policy import environment, values
 from nsbox.policy.layers import Effective
 from nsbox.policy.model import Policy
 from nsbox.policy.values import Tmpfs
-from nsbox.seccomp import cache, chain
+from nsbox.seccomp import cache
+from nsbox.system import forks
+from nsbox.system.linux import calls, kernelfs
+from nsbox.system.linux.process import NAMESPACES
+from nsbox.system.paths import rebase, within
 from nsbox.text import printable
 
 if TYPE_CHECKING:
     from nsbox.plan.toolchains import Toolchains
+    from nsbox.protocol.messages import Limits, Plan
     from nsbox.seccomp.compiler import Chain
-    from nsbox.wire import Limits, Plan
 
 _HARD_OPEN_FILES = 4096
 _PAGE = 4096
 # Adds to the tree, the shares and the environment what a workspace's git repositories need.
-Placing = Callable[[Tree, Shares, dict[str, str]], None]
+Placing = Callable[[Tree, Binds, dict[str, str]], None]
 
 
 class Prepared(NamedTuple):
@@ -77,14 +77,14 @@ def _prepare(effective: Effective, protected: Sequence[str], place: Placing | No
     process, files, level = policy.process, policy.filesystem, policy.level
     image = runsc = None
     if policy.runtime == "runsc":
-        from nsbox.gvisor import enclosure
+        from nsbox.plan.gvisor import wrapping
 
-        runsc = enclosure.find(effective)
+        runsc = wrapping.find(effective)
     if files.image or policy.images.require_signed:
         from nsbox.plan.image import choose
 
         image = choose(effective)
-    shares = Shares(msgspec.structs.replace(files, rootfs=image.rootfs) if image else files, level)
+    shares = Binds(msgspec.structs.replace(files, rootfs=image.rootfs) if image else files, level)
     access = network.Access(effective)
     online = _online_cpus(policy)
     given = environment.passed(policy) | dict(effective.from_env_files) | process.env
@@ -143,10 +143,10 @@ def _prepare(effective: Effective, protected: Sequence[str], place: Placing | No
         _add_root(plan, policy, shares, access, online, env, trusted, place, tools)
         filters = _filters(policy, shares)
         if not runsc:
-            compiled = cache.compiled(filters, chain.identity_of(policy))
+            compiled = cache.compiled(filters, syscall_filters.identity_of(policy))
             plan["command"]["filter"], plan["response"]["refusals"] = compiled
             if not plan["command"]["label"]:  # which would not bind the supervisor
-                plan["response"]["chmods"] = chain.allowed_chmods(filters)
+                plan["response"]["chmods"] = syscall_filters.allowed_chmods(filters)
     plan["command"]["env"] = [os.fsencode(f"{name}={value}") for name, value in env.items()]
 
     stamp = _stamp(plan, policy, shares, image.rootfs if image else files.rootfs)
@@ -165,7 +165,7 @@ def _prepare(effective: Effective, protected: Sequence[str], place: Placing | No
     enforced |= {} if level else {"seccomp": None}
     enforced |= {"image": image.label if image else None, **access.enforced}
     if runsc:
-        enforced["gvisor"] = enclosure.enclose(plan, effective, filters, runsc)
+        enforced["gvisor"] = wrapping.enclose(plan, effective, filters, runsc)
     warnings = [*shares.warnings, *shares.urgent, *access.warnings]
     warnings += _core_warning() if level else []
     workspace = printable(shares.workspace.real) if shares.workspace else None
@@ -183,7 +183,7 @@ def _prepare(effective: Effective, protected: Sequence[str], place: Placing | No
 
 
 def _stamp(
-    plan: Plan, policy: Policy, shares: Shares, rootfs: str | None
+    plan: Plan, policy: Policy, shares: Binds, rootfs: str | None
 ) -> tuple[object, ...] | None:
     """A guard comes off when the host replaces its file, so one must not be mounted ahead."""
     guarded = sum(op[0] in ("pin", "freeze", "mask") for op in plan["root"]) > 1  # /proc/sys
@@ -202,7 +202,7 @@ def _identify(sources: list[str]) -> tuple[object, ...]:
 def _surroundings() -> tuple[object, ...]:
     """What a plan that shares nothing depends on, besides its policy."""
     homes = map(os.environ.get, ("NSBOX_STATE_DIR", "XDG_STATE_HOME", "XDG_CONFIG_HOME", "HOME"))
-    return system.stamp(), _umask(), os.sched_getaffinity(0), *homes
+    return base_root.stamp(), _umask(), os.sched_getaffinity(0), *homes
 
 
 def _is_simple(prepared: Prepared, policy: Policy) -> bool:
@@ -242,7 +242,7 @@ def is_quick(policy: Policy) -> bool:
 def _add_root(
     plan: Plan,
     policy: Policy,
-    shares: Shares,
+    shares: Binds,
     access: network.Access,
     online: tuple[int, ...],
     env: dict[str, str],
@@ -263,8 +263,10 @@ def _add_root(
         for path, mount in files.tmpfs.items()
     )
     identity = process.uid, process.gid, process.hostname
-    furniture = system.Furniture(scratch, files.max_inodes, online, *identity, policy.level == 1)
-    tree = system.new_tree(shares.rootfs, furniture)
+    furniture = base_root.GeneratedFiles(
+        scratch, files.max_inodes, online, *identity, policy.level == 1
+    )
+    tree = base_root.new_tree(shares.rootfs, furniture)
     access.furnish(tree, shares)
     shares.place_workspace(tree)
     if files.python:
@@ -289,7 +291,7 @@ def _add_root(
     masks = guards.place(shares, tree, protected)
     shares.link_workspace(tree)  # last, as a hidden worktree needs its host path for a placeholder
     plan["root"] = tree.operations()
-    plan["masks"] = [("mask", os.fsencode(path)) for path in [*system.proc_masks(), *masks]]
+    plan["masks"] = [("mask", os.fsencode(path)) for path in [*base_root.proc_masks(), *masks]]
     if shares.workspace:
         top, dest = shares.workspace.real, shares.workspace_dest
         pairs = map(os.path.split, map(os.path.abspath, files.hidden))
@@ -301,10 +303,12 @@ def _add_root(
     plan["show_cgroup"] = tree.mount_over("/sys/fs/cgroup") is None
 
 
-def _filters(policy: Policy, shares: Shares) -> Chain:
+def _filters(policy: Policy, shares: Binds) -> Chain:
     writable = [shown for shown in shares.shown if shown.writable]
     staged = [shown for shown in writable if shown.staged]
-    return chain.for_policy(policy, bool(staged or shares.watched), setgid=staged == writable)
+    return syscall_filters.for_policy(
+        policy, bool(staged or shares.watched), setgid=staged == writable
+    )
 
 
 def _required(effective: Effective) -> frozenset[str]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
-from nsbox import folders
 from nsbox.errors import PolicyError
-from nsbox.plan.paths import rebase, within
-from nsbox.plan.shares import WORKSPACE
+from nsbox.plan.binds import WORKSPACE
 from nsbox.policy.model import Filesystem
+from nsbox.system import folders
+from nsbox.system.paths import rebase, within
 
 
 def relative_pattern(pattern: str, workspace: str) -> str:

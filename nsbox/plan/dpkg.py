@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from nsbox.linux.calls import MACHINE
-from nsbox.linux.kernelfs import SHORTAGES
+from nsbox.system.linux.calls import MACHINE
+from nsbox.system.linux.kernelfs import SHORTAGES
 
 STATUS, UCF_HASHES = "/var/lib/dpkg/status", "/var/lib/ucf/hashfile"
 _INFO, _UCF_OWNERS = "/var/lib/dpkg/info", "/var/lib/ucf/registry"

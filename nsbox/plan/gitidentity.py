@@ -9,12 +9,13 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from nsbox.errors import PolicyError
-from nsbox.linux.paths import read_regular
-from nsbox.plan import shares as sharing
-from nsbox.plan.paths import trace, within
-from nsbox.plan.shares import Shares
+from nsbox.git import config as git_config
+from nsbox.git import paths
+from nsbox.plan.binds import Binds
 from nsbox.plan.tree import Tree
-from nsbox.workspace import gitconfig, gitpaths
+from nsbox.policy import host_paths
+from nsbox.system.linux.paths import read_regular
+from nsbox.system.paths import trace, within
 
 CONFIG, _IGNORE = "/.nsbox-git/config", "/.nsbox-git/ignore"
 _IDENTITY = re.compile(r"(user|author|committer)\.(name|email)")
@@ -22,13 +23,13 @@ _LARGEST = 1 << 20
 _DEEPEST = 10  # as git's own limit on includes
 
 
-def place(tree: Tree, shares: Shares, env: dict[str, str]) -> None:
+def place(tree: Tree, shares: Binds, env: dict[str, str]) -> None:
     """As the system's config, so that a repository's and one in a kept home still win."""
-    untrusted = sharing.untrusted_folders(shares.files)
-    folder = shares.workspace and gitpaths.git_folder(shares.workspace.real)
+    untrusted = host_paths.untrusted_folders(shares.files)
+    folder = shares.workspace and paths.git_folder(shares.workspace.real)
     values = {"user.email": os.environ["EMAIL"]} if os.environ.get("EMAIL") else {}
-    ignore = os.path.join(gitpaths.user_folder(), "ignore")
-    for config in gitpaths.user_configs():
+    ignore = os.path.join(paths.user_folder(), "ignore")
+    for config in paths.user_configs():
         for entry, source in _entries(config, folder and os.path.realpath(folder), _DEEPEST):
             if _IDENTITY.fullmatch(entry.name):
                 values[entry.name] = entry.path
@@ -37,12 +38,12 @@ def place(tree: Tree, shares: Shares, env: dict[str, str]) -> None:
                 ignore = os.path.expanduser(entry.path)
     with suppress(OSError, PolicyError):
         if os.path.isabs(ignore):
-            real = sharing.resolve("git's ignore file", ignore, untrusted).real
+            real = host_paths.resolve("git's ignore file", ignore, untrusted).real
             tree.add("file", _IGNORE, read_regular(os.fsencode(real), _LARGEST))
             values["core.excludesfile"] = _IGNORE
     lines = ["[include]\n\tpath = /etc/gitconfig\n"]
     for name, value in values.items():
-        lines.append("[{}]\n\t{} = {}\n".format(*name.split("."), gitconfig.quoted(value)))
+        lines.append("[{}]\n\t{} = {}\n".format(*name.split("."), git_config.quoted(value)))
     tree.add("file", CONFIG, os.fsencode("".join(lines)))
     env.setdefault("GIT_CONFIG_SYSTEM", CONFIG)
 
@@ -54,9 +55,9 @@ def _may_be_planted(paths: list[str], untrusted: list[str]) -> bool:
 
 def _entries(
     config: str, git: str | None, depth: int
-) -> Iterator[tuple[gitconfig.Entry, list[str]]]:
+) -> Iterator[tuple[git_config.Entry, list[str]]]:
     """Each with its file, and those that include that."""
-    for entry in gitconfig.parse(gitpaths.read(config)):
+    for entry in git_config.parse(paths.read(config)):
         is_included = entry.name == "include.path" or (
             (entry.section, entry.key) == ("includeif", "path")
             and _holds(entry.subsection or "", config, git)

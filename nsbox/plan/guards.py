@@ -8,15 +8,15 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from nsbox import folders
 from nsbox.errors import PolicyError
 from nsbox.plan import setid
-from nsbox.plan.paths import Trace, rebase, trace, within
-from nsbox.plan.shares import Shares, Shown
+from nsbox.plan.binds import Bind, Binds
 from nsbox.plan.tree import Tree
+from nsbox.system import folders
+from nsbox.system.paths import Trace, rebase, trace, within
 
 
-def place(shares: Shares, tree: Tree, protected: Sequence[str]) -> list[str]:
+def place(shares: Binds, tree: Tree, protected: Sequence[str]) -> list[str]:
     """Hide, freeze and pin within each share. Returns the sandbox paths to hide at the end."""
     masks: list[str] = []
     hidden = [way for path in shares.files.hidden for way in _hide(shares, tree, path, masks)]
@@ -42,7 +42,7 @@ def place(shares: Shares, tree: Tree, protected: Sequence[str]) -> list[str]:
     return [path for path in dict.fromkeys(masks) if path not in vacant or tree.is_free(path)]
 
 
-def _prepare_for_git(shares: Shares, tree: Tree, hidden: list[str]) -> None:
+def _prepare_for_git(shares: Binds, tree: Tree, hidden: list[str]) -> None:
     """Git takes what it cannot see for gone."""
     discarded = shares.files.workspace_mode == "discard"
     writable = [s for s in shares.shown if s.writable and not (s.staged and discarded)]
@@ -62,7 +62,7 @@ def _prepare_for_git(shares: Shares, tree: Tree, hidden: list[str]) -> None:
     shares.urgent += tracked.warnings(writable + shares.stand_ins, hidden) if hidden else ()
 
 
-def _hide(shares: Shares, tree: Tree, path: str, masks: list[str]) -> Iterator[Trace]:
+def _hide(shares: Binds, tree: Tree, path: str, masks: list[str]) -> Iterator[Trace]:
     """Hide every reading of `path`, as the host's and as the sandbox's. Yields the former."""
     inside = [os.path.abspath(path)]
     if shares.workspace and not os.path.isabs(path):
@@ -76,7 +76,7 @@ def _hide(shares: Shares, tree: Tree, path: str, masks: list[str]) -> Iterator[T
     yield from map(trace, found)
 
 
-def _guards(shown: Shown, tree: Tree, frozen: list[Trace], hidden: list[Trace]) -> dict[str, str]:
+def _guards(shown: Bind, tree: Tree, frozen: list[Trace], hidden: list[Trace]) -> dict[str, str]:
     """What to do to which host path within one share."""
 
     def inside(path: str) -> bool:
@@ -99,7 +99,7 @@ def _guards(shown: Shown, tree: Tree, frozen: list[Trace], hidden: list[Trace]) 
     }
 
 
-def _live_dangers(shown: Shown, shares: Shares) -> list[Trace]:
+def _live_dangers(shown: Bind, shares: Binds) -> list[Trace]:
     """What a live bind has to keep read-only, where a stage would simply not apply it."""
     warnings = shares.warnings
     if shown.source in _import_folders():

@@ -13,19 +13,19 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from nsbox import state
-from nsbox.digest import sha256
 from nsbox.errors import SetupError
-from nsbox.linux.mounts import NODEV, NOEXEC, NOSUID
-from nsbox.linux.paths import open_beneath, open_exact
-from nsbox.plan.environment import HOME
-from nsbox.plan.shares import Shares
+from nsbox.plan.binds import Binds
 from nsbox.plan.tree import Tree
+from nsbox.policy.environment import HOME
+from nsbox.system import state
+from nsbox.system.digest import sha256
+from nsbox.system.linux.mounts import NODEV, NOEXEC, NOSUID
+from nsbox.system.linux.paths import open_beneath, open_exact
 
 _FILES = "/.nsbox/home"
 
 
-def keep(tree: Tree, shares: Shares) -> None:
+def keep(tree: Tree, shares: Binds) -> None:
     """After all else that may go into the home has been placed."""
     home = tree.resolve(HOME)
     if not shares.workspace or any(shown.dest == home for shown in shares.shown):

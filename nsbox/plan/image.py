@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from nsbox import forks
 from nsbox.errors import PolicyError
 from nsbox.images.store import Image, Store
-from nsbox.plan import system
-from nsbox.plan.paths import within
+from nsbox.policy import etc_files
 from nsbox.policy.layers import Effective
+from nsbox.system import forks
+from nsbox.system.paths import within
 
 
 class Chosen(NamedTuple):
@@ -59,7 +59,7 @@ def _check_signed(image: Image, allowed_signers: str | None) -> None:
 def _catch_up(image: Image) -> None:
     """After an upgrade of nsbox, the copy of /etc that makes a start quick can be out of date."""
     original = f"{image.rootfs}/etc"
-    missing = not os.path.exists(f"{image.folder}/{system.ready_etc()}")
+    missing = not os.path.exists(f"{image.folder}/{etc_files.ready_etc()}")
     if missing and os.path.isdir(original) and not os.path.islink(original):
         from nsbox.images import etc
 

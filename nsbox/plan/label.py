@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from nsbox.errors import SetupError
-from nsbox.linux import kernelfs
+from nsbox.system.linux import kernelfs
 
 if TYPE_CHECKING:
     from nsbox.policy.model import Process
-    from nsbox.wire import Label
+    from nsbox.protocol.messages import Label
 
 
 def choose(process: Process) -> Label | None:

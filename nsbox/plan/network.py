@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from nsbox.plan.shares import Shares
+from nsbox.plan.binds import Binds
 from nsbox.plan.tree import Tree
 from nsbox.policy.layers import Effective
 
@@ -48,14 +48,14 @@ class Access:
         self.warnings: list[str] = []
         self._files: dict[str, bytes] = {}
         if network.mode != "none" or network.forward or network.publish:
-            from nsbox.network.provision import Provision
+            from nsbox.plan.gateway import Provision
 
             given = Provision(policy)
             self.spec, self.env, self.warnings = given.spec, given.env, given.warnings
             self.enforced |= given.enforced
             self._files = given.files
 
-    def furnish(self, tree: Tree, shares: Shares) -> None:
+    def furnish(self, tree: Tree, shares: Binds) -> None:
         """Add the files that clients need to the root."""
         for path, content in self._files.items():
             tree.add("file", path, content)

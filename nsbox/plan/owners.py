@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import NamedTuple
 
-from nsbox.workspace.folder import is_roots_secret
+from nsbox.system.folder_handle import is_roots_secret
 
 _MOST_MOUNTS = 100
 _MOST_SEARCHED = 20_000  # entries, beyond which a read-only folder is taken to hold a secret

@@ -13,15 +13,15 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from nsbox import folders, sealed
-from nsbox.linux import kernelfs
-from nsbox.linux.paths import READ_SAFELY
 from nsbox.plan import dpkg
+from nsbox.system import folders, sealed
+from nsbox.system.linux import kernelfs
+from nsbox.system.linux.paths import READ_SAFELY
 
 if TYPE_CHECKING:
     from hashlib import md5
 
-    from nsbox.wire import Op
+    from nsbox.protocol.messages import Op
 else:
     try:
         from _md5 import md5  # hashlib loads OpenSSL, which takes as long as making a sandbox

@@ -9,10 +9,11 @@ from __future__ import annotations
 import os
 
 from nsbox.errors import PolicyError
-from nsbox.linux.paths import read_regular
-from nsbox.plan.paths import Trace, host_link, rebase, trace, within
-from nsbox.plan.shares import Shares, Shown, resolve, untrusted_folders
+from nsbox.plan.binds import Bind, Binds
 from nsbox.plan.tree import Tree
+from nsbox.policy.host_paths import resolve, untrusted_folders
+from nsbox.system.linux.paths import read_regular
+from nsbox.system.paths import Trace, host_link, rebase, trace, within
 
 # Not all of a prefix, which may be a home folder or ~/.local.
 _PARTS = "bin", "lib", "lib64", "include"
@@ -21,7 +22,7 @@ _CONDA_PARTS = *_PARTS, "libexec", "share", "ssl"
 _ALIASES = "/.nsbox/bin"
 
 
-def expose(name: str, tree: Tree, shares: Shares, env: dict[str, str]) -> None:
+def expose(name: str, tree: Tree, shares: Binds, env: dict[str, str]) -> None:
     try:
         _expose(name, tree, shares, env)
     except OSError as error:
@@ -30,7 +31,7 @@ def expose(name: str, tree: Tree, shares: Shares, env: dict[str, str]) -> None:
         raise PolicyError(f"python {name}: {error}") from None
 
 
-def _expose(name: str, tree: Tree, shares: Shares, env: dict[str, str]) -> None:
+def _expose(name: str, tree: Tree, shares: Binds, env: dict[str, str]) -> None:
     import shutil
 
     path = name if "/" in name else shutil.which(name)
@@ -92,7 +93,7 @@ def _check_installation(prefix: str, tree: Tree) -> None:
         raise ValueError("it needs the host's /usr, which an image or --rootfs replaces")
 
 
-def _inside(path: str, shares: Shares) -> str:
+def _inside(path: str, shares: Binds) -> str:
     workspace = shares.workspace
     in_workspace = workspace and within(path, workspace.real)
     return (
@@ -100,13 +101,13 @@ def _inside(path: str, shares: Shares) -> str:
     )
 
 
-def _alias_workspace(tree: Tree, shares: Shares, needed: list[str]) -> None:
+def _alias_workspace(tree: Tree, shares: Binds, needed: list[str]) -> None:
     """Console scripts and editable installs name the workspace by its path on the host."""
     if shares.workspace and any(within(path, shares.workspace.real) for path in needed):
         _link(tree, shares.workspace.real, shares.workspace_dest)
 
 
-def _show(top: str, parts: tuple[str, ...], tree: Tree, shares: Shares) -> None:
+def _show(top: str, parts: tuple[str, ...], tree: Tree, shares: Binds) -> None:
     shares.freeze(_as_is(top))
     if tree.rootfs is None and within(top, "/usr"):
         return
@@ -120,7 +121,7 @@ def _show(top: str, parts: tuple[str, ...], tree: Tree, shares: Shares) -> None:
         if (target := host_link(f"{top}/{part}")) is not None:
             _link(tree, f"{place}/{part}", target)
         elif os.path.exists(f"{top}/{part}"):
-            shares.show(tree, Shown(_as_is(f"{top}/{part}"), f"{place}/{part}", writable=False))
+            shares.show(tree, Bind(_as_is(f"{top}/{part}"), f"{place}/{part}", writable=False))
 
 
 def _as_is(path: str) -> Trace:

@@ -7,16 +7,16 @@ import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 
-from nsbox.plan.paths import within
-from nsbox.plan.shares import Shown
-from nsbox.workspace import gitdirs, gitignore, gitindex
-from nsbox.workspace.folder import Folder, ancestors, is_dir
+from nsbox.git import dirs, ignore, index
+from nsbox.plan.binds import Bind
+from nsbox.system.folder_handle import Folder, ancestors, is_dir
+from nsbox.system.paths import within
 
 _ROOTS = "refs", "packed-refs", "reftable", "logs", "index", "worktrees"
 _SUBMODULE = (0o160000).to_bytes(4)  # to git, an empty one is merely not checked out
 
 
-def warnings(writable: list[Shown], hidden: list[str]) -> Iterator[str]:
+def warnings(writable: list[Bind], hidden: list[str]) -> Iterator[str]:
     """`hidden` are host paths. No link is followed from the root on."""
     with Folder("/") as root:
         judge = _Judge(root, writable, hidden)
@@ -26,14 +26,14 @@ def warnings(writable: list[Shown], hidden: list[str]) -> Iterator[str]:
 
 
 class _Judge:
-    def __init__(self, root: Folder, writable: list[Shown], hidden: list[str]) -> None:
+    def __init__(self, root: Folder, writable: list[Bind], hidden: list[str]) -> None:
         self._root, self._writable, self._hidden = root, writable, hidden
 
-    def _tracked(self, checkout: str, name: str) -> list[gitindex.Entry] | None:
-        data = gitdirs.content(self._root, f"{checkout}/index", gitindex.LARGEST)
-        return [] if data is None else gitindex.entries(data, os.fsencode(name))
+    def _tracked(self, checkout: str, name: str) -> list[index.Entry] | None:
+        data = dirs.content(self._root, f"{checkout}/index", index.LARGEST)
+        return [] if data is None else index.entries(data, os.fsencode(name))
 
-    def _share_of(self, path: str) -> Shown | None:
+    def _share_of(self, path: str) -> Bind | None:
         if any(within(path, each) for each in self._hidden):
             return None
         shares = (shown for shown in self._writable if within(path, shown.source))
@@ -41,8 +41,8 @@ class _Judge:
 
     def _pointer(self, path: str, lead: str) -> str:
         """What that file names, or else its folder."""
-        target = gitdirs.line(gitdirs.content(self._root, path)).removeprefix(lead)
-        return gitdirs.named_path(self._root, os.path.dirname(path), target)
+        target = dirs.line(dirs.content(self._root, path)).removeprefix(lead)
+        return dirs.named_path(self._root, os.path.dirname(path), target)
 
     def warnings(self, path: str) -> Iterator[str]:
         tops = (top for top in ancestors(path) if self._share_of(top))
@@ -86,5 +86,5 @@ class _Judge:
         files = [(0, f"{self._pointer(f'{checkout}/commondir', '')}/info/exclude")]
         files += [(n, "/".join([top, *parts[:n], ".gitignore"])) for n in range(len(parts))]
         seen = (each for each in files if self._share_of(each[1]))
-        lists = ((depth, gitdirs.content(self._root, path) or b"") for depth, path in seen)
-        return gitignore.ignores(lists, parts)
+        lists = ((depth, dirs.content(self._root, path) or b"") for depth, path in seen)
+        return ignore.ignores(lists, parts)

@@ -11,13 +11,13 @@ import stat
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from nsbox.linux.mounts import NODEV, NOSUID, RDONLY
-from nsbox.linux.paths import read_regular
-from nsbox.plan import paths
-from nsbox.properties import cached_property
+from nsbox.system import paths
+from nsbox.system.linux.mounts import NODEV, NOSUID, RDONLY
+from nsbox.system.linux.paths import read_regular
+from nsbox.system.properties import cached_property
 
 if TYPE_CHECKING:
-    from nsbox.wire import Op, Opener
+    from nsbox.protocol.messages import Op, Opener
 
 READ_ONLY = RDONLY | NOSUID | NODEV
 _MOUNTS = "bind", "tmpfs", "proc", "devpts"

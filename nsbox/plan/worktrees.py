@@ -13,12 +13,12 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from nsbox.linux.paths import read_regular
-from nsbox.plan.paths import within
-from nsbox.plan.shares import Shares, Shown
+from nsbox.git import dirs
+from nsbox.plan.binds import Bind, Binds
 from nsbox.plan.tree import Tree
-from nsbox.workspace import gitdirs
-from nsbox.workspace.folder import Folder, join
+from nsbox.system.folder_handle import Folder, join
+from nsbox.system.linux.paths import read_regular
+from nsbox.system.paths import within
 
 # Not a valid pointer, or git would work in that empty folder and commit the loss of every file.
 _PLACEHOLDER = b"This git worktree is outside the sandbox.\n"
@@ -32,10 +32,10 @@ class _Worktree(NamedTuple):
     is_locked: bool
 
 
-def show(shares: Shares, tree: Tree, writable: list[Shown], hidden: list[str]) -> None:
+def show(shares: Binds, tree: Tree, writable: list[Bind], hidden: list[str]) -> None:
     """`hidden` are host paths."""
 
-    def showing(worktree: _Worktree) -> Shown | None:
+    def showing(worktree: _Worktree) -> Bind | None:
         if any(within(worktree.real, path) for path in hidden):
             return None
         return next((s for s in shares.shown if within(worktree.real, s.source)), None)
@@ -57,7 +57,7 @@ def show(shares: Shares, tree: Tree, writable: list[Shown], hidden: list[str]) -
             )
 
 
-def _is_visible(shares: Shares, tree: Tree, worktree: _Worktree) -> bool:
+def _is_visible(shares: Binds, tree: Tree, worktree: _Worktree) -> bool:
     path = tree.resolve(worktree.sought)
     return worktree.real in (shares.on_host(path), tree.in_base(path))
 
@@ -70,21 +70,21 @@ def _add(tree: Tree, kind: str, path: str, content: bytes) -> bool:
     return is_free
 
 
-def _worktrees(shown: Shown) -> Iterator[_Worktree]:
+def _worktrees(shown: Bind) -> Iterator[_Worktree]:
     """A live bind has no stage to catch what is missed, so all of it is searched."""
     with suppress(OSError), Folder(shown.source) as side:
-        for repository in gitdirs.repositories(side, everywhere=not shown.staged):
-            for checkout in gitdirs.linked_checkouts(side, repository):
+        for repository in dirs.repositories(side, everywhere=not shown.staged):
+            for checkout in dirs.linked_checkouts(side, repository):
                 with suppress(OSError):
                     yield from _registered(side, checkout, shown.dest)
 
 
 def _registered(side: Folder, checkout: str, dest: str) -> Iterator[_Worktree]:
-    target = gitdirs.line(gitdirs.content(side, join(checkout, "gitdir")))
+    target = dirs.line(dirs.content(side, join(checkout, "gitdir")))
     if os.path.basename(target) != ".git":
         return
-    real = os.path.realpath(gitdirs.named_path(side, checkout, target))
-    back = gitdirs.line(read_regular(os.fsencode(real), 4096)).removeprefix("gitdir: ")
+    real = os.path.realpath(dirs.named_path(side, checkout, target))
+    back = dirs.line(read_regular(os.fsencode(real), 4096)).removeprefix("gitdir: ")
     home = os.path.join(side.path, checkout)
     sought = os.path.normpath(os.path.join(dest, checkout, target))
     points_back = os.path.realpath(os.path.join(os.path.dirname(real), back)) == home

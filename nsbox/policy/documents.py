@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from nsbox import text
 from nsbox.errors import PolicyError
-from nsbox.linux.paths import read_regular
+from nsbox.system.linux.paths import read_regular
 
 Place = tuple[str | int, ...]
 

@@ -16,10 +16,9 @@ from collections.abc import Mapping
 from dotenv.parser import Binding, parse_stream
 
 from nsbox.errors import PolicyError
-from nsbox.linux.paths import read_regular
-from nsbox.plan import environment, shares
-from nsbox.policy import documents
+from nsbox.policy import documents, environment, host_paths
 from nsbox.policy.model import Policy
+from nsbox.system.linux.paths import read_regular
 
 _LARGEST = 256 << 10
 _LONGEST_VARIABLE = 128 << 10  # the kernel's limit
@@ -55,7 +54,9 @@ def read(policy: Policy) -> dict[str, str]:
 
 def _text(path: str, policy: Policy) -> str:
     # Any planted link is refused, as one within the workspace could lead to a hidden file.
-    way = shares.resolve("env_file", path, shares.untrusted_folders(policy.filesystem), True)
+    way = host_paths.resolve(
+        "env_file", path, host_paths.untrusted_folders(policy.filesystem), True
+    )
     try:
         if re.fullmatch(r"/(dev|proc/self)/fd/\d+", path):  # the caller's own pipe, as from <(...)
             content = _from_descriptor(path)

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from nsbox import folders
 from nsbox.errors import PolicyError
 from nsbox.policy import values
 from nsbox.policy.documents import Document, Place, load
 from nsbox.policy.model import CEILINGS, HOST_WIDE, SECTIONS, SETTINGS, Setting
+from nsbox.system import folders
 
 VERSION = 1
 PROFILES = "default", "strict", "agent", "build", "judge", "dev"

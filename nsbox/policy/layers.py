@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from nsbox import folders, text
+from nsbox import text
 from nsbox.errors import PolicyError
 from nsbox.policy import files, model, network_modes
 from nsbox.policy.files import Layer
 from nsbox.policy.model import SETTINGS, Policy, Setting
 from nsbox.policy.values import Tmpfs
+from nsbox.system import folders
 
 # For these, none is the least that can be asked for, not the most.
 _NONE_IS_ZERO = "memory_reservation", "pad_time"

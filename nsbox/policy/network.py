@@ -10,10 +10,10 @@ PRESETS = "@pip", "@npm", "@apt", "@gem", "@cargo", "@git", "@cdn"
 
 
 def _allowed_host(value: Any, base: str) -> str:
-    from nsbox.network import hosts
+    from nsbox.hosts import names
 
     if not (entry := string(value).strip()).startswith("@"):
-        return str(hosts.allowable(entry))
+        return str(names.allowable(entry))
     if entry.lower() not in PRESETS:
         hint = text.nearest(entry, PRESETS)
         raise ValueError(f"{expected('a preset: ' + ', '.join(PRESETS), value)}{hint}")
@@ -21,9 +21,9 @@ def _allowed_host(value: Any, base: str) -> str:
 
 
 def _denied_host(value: Any, base: str) -> str:
-    from nsbox.network import hosts
+    from nsbox.hosts import names
 
-    return str(hosts.pattern(string(value).strip()))
+    return str(names.pattern(string(value).strip()))
 
 
 def _range(value: Any, base: str) -> str:
@@ -43,7 +43,7 @@ def _range(value: Any, base: str) -> str:
 def _opened_range(value: Any, base: str) -> str:
     from ipaddress import ip_network
 
-    from nsbox.network import addresses
+    from nsbox.hosts import addresses
 
     block = ip_network(_range(value, base))
     kind = addresses.kind(block[0])
@@ -53,24 +53,24 @@ def _opened_range(value: Any, base: str) -> str:
 
 
 def _dns_server(value: Any, base: str) -> str:
-    from nsbox.network import hosts
+    from nsbox.hosts import names
 
-    host, port = hosts.split(string(value).strip())
-    if not hosts.address(host):
+    host, port = names.split(string(value).strip())
+    if not names.address(host):
         raise expected("the address of a name server", value)
-    return hosts.join(host, port)
+    return names.join(host, port)
 
 
 def upstream(url: str) -> tuple[str, int, bytes]:
     """A proxy's host, port and credentials. No message quotes the URL, for its password."""
     from urllib.parse import unquote_to_bytes
 
-    from nsbox.network import hosts
+    from nsbox.hosts import names
 
     scheme, _, rest = url.rpartition("://")
     credentials, _, place = rest.removesuffix("/").rpartition("@")
     try:
-        host, port = hosts.split(place)
+        host, port = names.split(place)
     except ValueError:
         host = ""
     if not host or scheme.lower() not in ("", "http"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from nsbox.errors import PolicyError
-from nsbox.network.layout import RESERVED_PORTS
+from nsbox.hosts.layout import RESERVED_PORTS
 from nsbox.policy.model import SETTINGS
 
 if TYPE_CHECKING:

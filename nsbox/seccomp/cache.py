@@ -10,11 +10,12 @@ from functools import lru_cache
 
 import msgspec
 
-from nsbox import __version__, sealed
-from nsbox.digest import sha256
-from nsbox.linux.calls import MACHINE
+from nsbox import __version__
 from nsbox.seccomp import bpf, compiler, ids, names, probes
 from nsbox.seccomp.compiler import Chain
+from nsbox.system import sealed
+from nsbox.system.digest import sha256
+from nsbox.system.linux.calls import MACHINE
 
 _SLOTS = 16  # each takes one of the user's 200 keys
 

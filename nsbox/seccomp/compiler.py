@@ -8,9 +8,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from nsbox.errors import PolicyError
-from nsbox.linux.descriptors import memfd_create
 from nsbox.seccomp import PASS_PLACEHOLDER, bpf, names, probes
 from nsbox.seccomp.rules import Condition, Filter, Rule, errno_of, guard, shipped
+from nsbox.system.linux.descriptors import memfd_create
 
 Chain = tuple[Filter, ...]
 
@@ -119,7 +119,7 @@ def _argument(condition: Condition) -> Any:
 
 @lru_cache(maxsize=64)
 def refusals(chain: Chain) -> bytes:
-    """What the supervisor needs to answer the calls that reach it: a marshalled `wire.Refusals`."""
+    """Return the marshalled `messages.Refusals` with which the supervisor answers calls."""
     rules: dict[int, list[object]] = {}
     for index, source in enumerate(chain):
         for rule in (rule for rule in source.rules if rule.severity):

@@ -9,7 +9,6 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from nsbox.policy.model import Policy
 from nsbox.seccomp import bpf, names
 from nsbox.seccomp.rules import Filter, Rule, errno_of
 
@@ -27,12 +26,6 @@ class Whitelist(Filter, frozen=True):
     """A filter whose default reaches the supervisor only for the calls that are not probes."""
 
     answers_probes: bool = True  # which sets it apart in the key of the cache
-
-
-def are_recorded(policy: Policy) -> bool:
-    """Whether the policy asks for their records: it only observes, or a rule names LOW ones."""
-    rules = policy.response.rules
-    return not rules or any(rule.severity == "low" for rule in rules)
 
 
 @lru_cache(maxsize=64)

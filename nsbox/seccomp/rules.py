@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from nsbox import folders
+from nsbox.system import folders
 
 Operator = Literal["eq", "ne", "lt", "le", "gt", "ge", "masked"]
 DEBUGGING = "ptrace", "process_vm_readv", "process_vm_writev", "kcmp"  # what allow_debug lifts

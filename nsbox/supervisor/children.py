@@ -7,8 +7,8 @@ import select
 import signal
 from contextlib import suppress
 
-from nsbox.linux.descriptors import pidfd_open
 from nsbox.supervisor.loop import Loop
+from nsbox.system.linux.descriptors import pidfd_open
 
 _PATIENCE = 1.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 10.0

@@ -16,21 +16,21 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from nsbox.cgroups.group import Cgroup
-from nsbox.channel import Channel, close_all
 from nsbox.errors import SetupError
 from nsbox.launcher import trees
-from nsbox.spool import LARGE
-from nsbox.supervisor import polling, remedies, survivors
+from nsbox.protocol.channel import Channel, close_all
+from nsbox.protocol.spool import LARGE
+from nsbox.supervisor import setup_errors, survivors, usage_polling
 from nsbox.supervisor.loop import Scope
-from nsbox.supervisor.meter import Meter
 from nsbox.supervisor.outbox import Outbox
+from nsbox.supervisor.resource_monitor import ResourceMonitor
 from nsbox.supervisor.streams import Streams
 from nsbox.supervisor.violations import Findings, Listener
 from nsbox.text import printable
 
 if TYPE_CHECKING:
-    from nsbox import wire
-    from nsbox.supervisor.box import Box
+    from nsbox.protocol import messages
+    from nsbox.supervisor.sandbox import Box
 
 _RUNTIME_FAILED = "125"
 KILL_DEADLINE = 2.0  # for init to kill the tree, before it is killed itself
@@ -47,7 +47,7 @@ class Command:
         self.scope = Scope(box.loop, box.on_error)
         self.streams = Streams(self.scope)
         self.findings = Findings()
-        self._meter = Meter(box.plan["limits"], cgroup, self.scope, self._on_limit)
+        self._meter = ResourceMonitor(box.plan["limits"], cgroup, self.scope, self._on_limit)
         self._listener = Listener(box.violations, self.findings, self.scope)
         self._label = {} if self._alone else {"command": number}  # in its audit records
         self._tag = b""
@@ -56,30 +56,30 @@ class Command:
         self._stop_pending = self._is_doomed = False
         self._early_signals: list[tuple[int, str]] = []
         self._prepared_in = -1
-        self.order: wire.Order | None = None
+        self.order: messages.Order | None = None
         self.outbox: Outbox | None = None  # from the order until the answer
         self.channel: Channel | None = None
         self.may_have_run = self.was_killed = self.was_spare = False
         self.began: float | None = None
         self.ended_by: str | None = None
-        self.outcome: wire.Outcome | None = None
+        self.outcome: messages.Outcome | None = None
         self.not_before = 0.0  # for the answer
 
-    def prepare(self, stdio: wire.Stdio, task: wire.Task | None) -> None:
+    def prepare(self, stdio: messages.Stdio, task: messages.Task | None) -> None:
         box = self._box
-        with remedies.step("watch the cgroup's memory"):
+        with setup_errors.step("watch the cgroup's memory"):
             self._meter.arm()
-        with remedies.step("make the standard streams"):
+        with setup_errors.step("make the standard streams"):
             fds, wiring = self.streams.open(stdio, box.host.identity)
         pipes = len(fds)
         try:
-            with remedies.step("open the cgroup"):
+            with setup_errors.step("open the cgroup"):
                 self.cgroup.open_entries(fds)
         except BaseException:
             close_all(fds)
             raise
         tag = f"/{box.cgroup.name}/{self.cgroup.name}".encode() if self.cgroup.members else b""
-        berth: wire.Berth = {
+        berth: messages.Berth = {
             "number": self.number,
             "tag": tag,
             "task": task,
@@ -94,7 +94,7 @@ class Command:
         """It will get no order."""
         self._box.tell_init(("signal", self.number, int(signal.SIGKILL), "process"))
 
-    def accept(self, order: wire.Order, outbox: Outbox) -> None:
+    def accept(self, order: messages.Order, outbox: Outbox) -> None:
         self.order, self.outbox = order, outbox
         self.was_spare = self._prepared_in != self._box.loop.turns
         self._box.witness.add_secrets(order["secrets"])
@@ -126,7 +126,7 @@ class Command:
         limits = {name: value for name, (value, by) in self._enforced().items() if by}
         about = {} if self._alone else order["about"]
         if not self._alone:
-            with remedies.step("read the cgroup"):
+            with setup_errors.step("read the cgroup"):
                 self._meter.share_pids(box.cgroup)
         box.witness.record("SANDBOX_ENTERED", **self._label, **about, limits=limits)
         self.may_have_run = True
@@ -135,7 +135,7 @@ class Command:
         box.tell_init(("start", self.number, order["argv"], env, order["cwd"]))
         # The timeout counts from the start, and looking for the program can hang before that.
         self.scope.after("watch init", _INIT_PATIENCE, box.give_up)
-        with remedies.step("connect the standard streams"):
+        with setup_errors.step("connect the standard streams"):
             self.streams.attach(order["stdio"], order["max_output"])
         for early in self._early_signals:
             self.forward(*early)
@@ -215,7 +215,7 @@ class Command:
     def _polled_cpu_time(self) -> float:
         proc = self._box.proc
         assert proc is not None
-        return polling.cpu_time(proc, None if self._alone else partial(self.owns, proc))
+        return usage_polling.cpu_time(proc, None if self._alone else partial(self.owns, proc))
 
     def is_gone(self) -> bool:
         """Whether the last of its processes has been reaped, on which its filter hangs up."""
@@ -256,7 +256,7 @@ class Command:
             self._box.on_lost(self, "the command's process was killed before it could start")
         else:
             self.was_spare, (step, subject, code, cause) = False, fields
-            self._box.on_lost(self, remedies.explain(step, subject, int(code), cause))
+            self._box.on_lost(self, setup_errors.explain(step, subject, int(code), cause))
 
     def _deserves_no_retry(self) -> bool:
         killed = self.was_killed or (self.began is not None and not self.was_spare)
@@ -305,7 +305,7 @@ class Command:
         elif self.ended_by:
             self.outcome["ended_by"] = self.ended_by
 
-    def _finish(self, wait_status: int, usage: dict[str, float | None]) -> wire.Outcome:
+    def _finish(self, wait_status: int, usage: dict[str, float | None]) -> messages.Outcome:
         assert self.order
         box, meter, streams, findings = self._box, self._meter, self.streams, self.findings
         streams.drain()
@@ -315,7 +315,7 @@ class Command:
             box.violations.watchers.remove(findings)
         hit = {"pids": meter.refused_forks(), "max_output": streams.truncated}
         late = meter.exceeded(usage, wait_status, self.order["timeout"])
-        outcome: wire.Outcome = {
+        outcome: messages.Outcome = {
             "wait_status": wait_status,
             "ended_by": self.ended_by or late,
             "exec_status": 0,

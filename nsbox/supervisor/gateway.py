@@ -10,13 +10,13 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any, Protocol
 
-from nsbox.channel import Channel, close_all
 from nsbox.errors import PolicyError, SetupError, trying_to
-from nsbox.helper import Helper
-from nsbox.network.ledger import Ledger
+from nsbox.protocol.channel import Channel, close_all
+from nsbox.protocol.helper import Helper
 from nsbox.supervisor import children
 from nsbox.supervisor.loop import Scope
-from nsbox.supervisor.remedies import step
+from nsbox.supervisor.rate_limit import Ledger
+from nsbox.supervisor.setup_errors import step
 
 _EVENTS = "NETWORK_ALLOWED", "NETWORK_DENIED", "DNS_QUERY"
 _MORE_THAN_FIT = 4096  # reports in a channel
@@ -52,7 +52,7 @@ class Gateways:
             self.close()
         if not self._helper:
             with step("start the network gateway"):
-                self._helper = Helper("network", {})
+                self._helper = Helper("gateway", {})
                 try:
                     self._start_resolver(self._helper, libraries)
                 except OSError:
@@ -61,7 +61,7 @@ class Gateways:
         return self._helper
 
     def _start_resolver(self, gateway: Helper, message: object) -> None:
-        self._resolver = Helper("network.resolver", {})
+        self._resolver = Helper("gateway.resolver", {})
         # Only the gateway keeps the channel, so that the resolver ends with it.
         with closing(self._resolver.channel) as channel, suppress(ConnectionError):
             gateway.channel.send(message, [channel.fileno()], wait=False)
@@ -83,7 +83,7 @@ class Gateways:
         return _end(resolver) if resolver else None
 
     def death_of(self, helper: Helper) -> SetupError:
-        cause = helper.last_words() if helper is self._helper else "it was killed"
+        cause = helper.stderr_tail() if helper is self._helper else "it was killed"
         return SetupError(f"the network gateway died: {cause}")
 
     def close(self) -> None:
@@ -97,7 +97,7 @@ class Gateways:
 def _end(helper: Helper) -> str | None:
     """Returns its last words, if it had exited with an error."""
     with closing(helper):
-        return helper.last_words() if (children.end(helper.pid) or 0) > 0 else None
+        return helper.stderr_tail() if (children.end(helper.pid) or 0) > 0 else None
 
 
 class Link:
@@ -173,7 +173,7 @@ class Link:
 
     def allow(self, hosts: list[str]) -> None:
         """Add to the allowlist of a running sandbox."""
-        from nsbox.network.hosts import allowable
+        from nsbox.hosts.names import allowable
 
         if self._channel is None or self._spec["mode"] == "none":
             raise PolicyError("only a sandbox with the network proxy or bridge has an allowlist")

@@ -7,16 +7,16 @@ from contextlib import closing, suppress
 
 from nsbox.cgroups import layout as cgroup_layout
 from nsbox.cgroups.group import sweep
-from nsbox.channel import Channel
 from nsbox.errors import SetupError
-from nsbox.helper import Helper, start_launcher
+from nsbox.protocol.channel import Channel
+from nsbox.protocol.helper import Helper, start_launcher
 from nsbox.supervisor import children
-from nsbox.supervisor.backlog import Backlog
+from nsbox.supervisor.audit_backlog import Backlog
 from nsbox.supervisor.gateway import Gateways
 from nsbox.supervisor.identity import Identity
-from nsbox.supervisor.moulds import Moulds
 from nsbox.supervisor.openers import Openers
-from nsbox.supervisor.remedies import step
+from nsbox.supervisor.setup_errors import step
+from nsbox.supervisor.templates import Moulds
 
 _START_TRIES, _START_PATIENCE = 3, 30.0
 
@@ -159,4 +159,4 @@ def _end(helper: Helper) -> str:
     """Kill it, and return its last words."""
     with closing(helper):
         children.end(helper.pid)
-        return helper.last_words()
+        return helper.stderr_tail()

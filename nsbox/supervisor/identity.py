@@ -1,67 +1,29 @@
-"""Who the sandbox user is on the host: the caller or, for root, an id that nobody has.
-
-The methods that open a path can block, and so are called only in an opener (see `openers`).
-"""
+"""Prepares pipes and mounts so that the sandbox user can use them."""
 
 from __future__ import annotations
 
-import grp
 import os
-import pwd
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
-from nsbox.channel import Channel
 from nsbox.errors import OverlayError, SetupError
-from nsbox.linux import kernelfs, mounts, process
-from nsbox.linux.paths import open_exact
+from nsbox.protocol.channel import Channel
+from nsbox.system.linux import mounts, process
+from nsbox.system.linux.paths import open_exact
+from nsbox.system.sandbox_user import SandboxUser, id_ranges
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from nsbox.wire import Op, Stage
+    from nsbox.protocol.messages import Op, Stage
 
-# Above what useradd and systemd hand out, and below 2**31, where some programs see a sign.
-_UNUSED_IDS = 0x7000_0000
 _MAPPINGS_KEPT = 32
 
 
-def _id_ranges(kind: str) -> list[tuple[int, ...]]:
-    lines = (kernelfs.read_optional(f"/proc/self/{kind}_map") or "0 0 4294967295").splitlines()
-    return [tuple(map(int, line.split())) for line in lines]
-
-
-def _unused_id(kind: str, pid: int, look_up: Callable[[int], object]) -> int:
-    ranges = [range(first, first + count) for first, _, count in _id_ranges(kind)]
-    # An id for each caller, so that their sandboxes share no per-user quota. Not for each
-    # supervisor: a stage is given to this id before it is known that the supervisor still lives.
-    candidates = [_UNUSED_IDS + pid]
-    candidates += [id_ for ids in ranges for id_ in ids[:-100:-1]]  # a container has fewer ids
-    for id_ in candidates:
-        if id_ not in (0, 65534, 65535) and any(id_ in ids for ids in ranges):
-            try:
-                look_up(id_)
-            except KeyError:
-                return id_
-    raise SetupError(f"there is no unused {kind} for the sandbox user; run nsbox as another user")
-
-
-class Identity:
-    def __init__(self, caller: int | None = None) -> None:
-        self.uid, self.gid = os.geteuid(), os.getegid()
-        # Root in a namespace that maps only one user, to an ordinary one, is that ordinary user.
-        ranges = _id_ranges("uid")
-        self.is_root = self.uid == 0 and not (
-            len(ranges) == 1 and ranges[0][1] and ranges[0][2] == 1
-        )
+class Identity(SandboxUser):
+    def __init__(self, caller: int) -> None:
+        super().__init__(caller)
         self._mappings: dict[tuple[int, int], int] = {}
-        if self.is_root:
-            self.uid = _unused_id("uid", caller or os.getpid(), pwd.getpwuid)
-            self.gid = _unused_id("gid", caller or os.getpid(), grp.getgrgid)
-            try:
-                os.setgroups([])
-            except OSError as error:
-                raise SetupError(f"cannot drop root's groups: {error.strerror}") from error
 
     def give(self, fd: int) -> None:
         """Make a pipe the sandbox user's, so that /dev/stdout can open it again."""
@@ -125,10 +87,10 @@ class Identity:
                 if mapping is not None:
                     lower = mounts.clone_path(workspace)
                     mounts.map_ids(lower, mapping)
-                    mounts.attach(lower, open_exact(folder + b"/lower"))
+                    mounts.move_mount(lower, open_exact(folder + b"/lower"))
                     if b"owned" in os.listdir(folder):
                         lower = mounts.new_read_only_overlay(lower, folder + b"/owned")
-                        mounts.attach(lower, open_exact(folder + b"/lower"))
+                        mounts.move_mount(lower, open_exact(folder + b"/lower"))
                     tree = mounts.new_overlay(lower, folder, privileged=True)
                 elif stage["overlay"]:
                     tree = mounts.new_overlay(open_exact(workspace), folder, privileged=False)
@@ -161,7 +123,7 @@ class Identity:
 def _turn(kind: str, owner: int, sandbox: int) -> process.IdMap:
     """All other ids stay as they are: a file with an id that is not mapped cannot be removed."""
     ranges = [(owner, sandbox, 1)]
-    for first, _, count in _id_ranges(kind):
+    for first, _, count in id_ranges(kind):
         for gap in *sorted({owner, sandbox}), first + count:
             if first <= gap <= first + count:
                 ranges += [(first, first, gap - first)] if gap > first else []

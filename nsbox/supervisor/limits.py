@@ -12,12 +12,12 @@ from nsbox.cgroups.group import Cgroup
 from nsbox.cgroups.layout import Layout
 from nsbox.cgroups.member import Member
 from nsbox.errors import SetupError
-from nsbox.linux import kernelfs
-from nsbox.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
-from nsbox.supervisor import remedies, rlimits
+from nsbox.supervisor import rlimits, setup_errors
+from nsbox.system.linux import kernelfs
+from nsbox.system.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
 
 if TYPE_CHECKING:
-    from nsbox.wire import Op, Plan
+    from nsbox.protocol.messages import Op, Plan
 
 _KEPT_ELSEWHERE = {
     **dict.fromkeys(["timeout", "max_output", "pad_time"], "supervisor"),
@@ -80,10 +80,10 @@ class Limits:
     def _fall_back(self, name: str, problem: str, fallback: str | None) -> None:
         refusal = f"cannot enforce {text.flag(name)}: {problem}; "
         if fallback is None or name in self._required:
-            raise SetupError(refusal + remedies.CGROUP)
+            raise SetupError(refusal + setup_errors.CGROUP)
         if self._is_firm(name):
             weaker = f"--limit-fallback keeps it by {fallback}, which is weaker"
-            raise SetupError(f"{refusal}{weaker}; or {remedies.CGROUP}")
+            raise SetupError(f"{refusal}{weaker}; or {setup_errors.CGROUP}")
         self._fallbacks[name] = fallback, problem
 
     def _is_firm(self, name: str) -> bool:
@@ -204,7 +204,7 @@ class Limits:
         _, problem = next(iter(self._fallbacks.values()))
         listed = ", ".join(f"{name} by {how}" for name, (how, _) in self._fallbacks.items())
         kind = "limits" if self._may_weaken_chosen else "default limits"
-        return f"weaker {kind} ({listed}) because {problem}; {remedies.CGROUP}"
+        return f"weaker {kind} ({listed}) because {problem}; {setup_errors.CGROUP}"
 
     def view(self) -> list[Op]:
         """Show the sandbox its own cgroup where runtimes look for it."""

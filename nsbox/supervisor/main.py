@@ -5,10 +5,10 @@ from __future__ import annotations
 import gc
 import os
 
-from nsbox.channel import Channel
 from nsbox.errors import SetupError, trying_to
-from nsbox.helper import start_launcher
 from nsbox.launcher.signals import signal
+from nsbox.protocol.channel import Channel
+from nsbox.protocol.helper import start_launcher
 from nsbox.supervisor import rlimits
 from nsbox.supervisor.identity import Identity
 

@@ -13,16 +13,16 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, NoReturn
 
-from nsbox.channel import Channel, close_all
 from nsbox.errors import OverlayError, SetupError
-from nsbox.linux import process
+from nsbox.protocol.channel import Channel, close_all
 from nsbox.supervisor import children
 from nsbox.supervisor.identity import Identity
 from nsbox.supervisor.loop import Loop, Scope
-from nsbox.supervisor.remedies import step
+from nsbox.supervisor.setup_errors import step
+from nsbox.system.linux import process
 
 if TYPE_CHECKING:
-    from nsbox.wire import Op, Stage
+    from nsbox.protocol.messages import Op, Stage
 
 _STEP = "open the binds and the workspace's stage"
 _IDLE_LIFE = 1.0  # of all but the last one

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from nsbox.channel import Channel, close_all
+from nsbox.protocol.channel import Channel, close_all
 from nsbox.supervisor.loop import Loop
 
 

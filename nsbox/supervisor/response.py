@@ -8,7 +8,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from nsbox.wire import Refusals, Response
+    from nsbox.protocol.messages import Refusals, Response
 
 _SEVERITIES = "low", "medium", "high", "critical"
 _MEMORY = 600.0  # seconds for which a call counts, when only different ones do

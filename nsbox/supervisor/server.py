@@ -6,16 +6,16 @@ import signal
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from nsbox.channel import Channel
-from nsbox.linux.descriptors import pidfd_open
-from nsbox.supervisor.box import Box, explain
+from nsbox.protocol.channel import Channel
 from nsbox.supervisor.host import Host
 from nsbox.supervisor.loop import Loop
-from nsbox.supervisor.remedies import step
-from nsbox.supervisor.single import Single
+from nsbox.supervisor.oneshot import Single
+from nsbox.supervisor.sandbox import Box, explain
+from nsbox.supervisor.setup_errors import step
+from nsbox.system.linux.descriptors import pidfd_open
 
 if TYPE_CHECKING:
-    from nsbox import wire
+    from nsbox.protocol import messages
 
 
 class _Request:
@@ -41,10 +41,10 @@ class _Request:
         self._active.add(box)
         box.start()
 
-    def _make_box(self, request: wire.Request) -> Box:
+    def _make_box(self, request: messages.Request) -> Box:
         kind: type[Box] = Single
         if request["lasting"]:
-            from nsbox.supervisor.lasting import Lasting
+            from nsbox.supervisor.persistent import Lasting
 
             kind = Lasting
         return kind(self._loop, self._host, self._caller, self._active.discard, request)

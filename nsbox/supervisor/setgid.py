@@ -11,8 +11,8 @@ import os
 import stat
 from collections.abc import Callable
 
-from nsbox.linux.paths import AT_FDCWD
-from nsbox.supervisor import tasks
+from nsbox.supervisor import procfs
+from nsbox.system.linux.paths import AT_FDCWD
 
 
 def chmod_folder(pid: int, name: str, values: list[int], waits: Callable[[], bool]) -> bool:
@@ -20,13 +20,13 @@ def chmod_folder(pid: int, name: str, values: list[int], waits: Callable[[], boo
     mode = values[2 if name == "fchmodat" else 1] & 0o7777
     if mode & stat.S_ISUID:
         return False
-    folder = AT_FDCWD if name == "chmod" else tasks.as_int(values[0])
+    folder = AT_FDCWD if name == "chmod" else procfs.as_int(values[0])
     try:
-        with tasks.pinned(pid, waits) as task:
-            path = b"" if name == "fchmod" else tasks.string(task, values[name == "fchmodat"])
+        with procfs.pinned(pid, waits) as task:
+            path = b"" if name == "fchmod" else procfs.string(task, values[name == "fchmodat"])
             if not path and name != "fchmod":
                 return False
-            with tasks.opened_as(task, folder, path) as link:
+            with procfs.opened_as(task, folder, path) as link:
                 fd = os.open(link, os.O_PATH | os.O_DIRECTORY)
             try:
                 return _chmod_as(os.stat(task), fd, mode)

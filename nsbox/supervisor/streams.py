@@ -6,13 +6,13 @@ import os
 from functools import partial
 from typing import TYPE_CHECKING
 
-from nsbox.channel import close_all
-from nsbox.spool import Spool
+from nsbox.protocol.channel import close_all
+from nsbox.protocol.spool import Spool
 from nsbox.supervisor.identity import Identity
 from nsbox.supervisor.loop import Scope
 
 if TYPE_CHECKING:
-    from nsbox.wire import Order, Stdio
+    from nsbox.protocol.messages import Order, Stdio
 
 _CHUNK = 1 << 16
 _LARGEST_PIPE = 1 << 20
@@ -40,7 +40,7 @@ class Streams:
         self.truncated = False
 
     def open(self, stdio: Stdio, identity: Identity) -> tuple[list[int], list[int | None]]:
-        """Returns the command's ends, and their wiring (see wire.Berth.stdio)."""
+        """Returns the command's ends, and their wiring (see messages.Berth.stdio)."""
         pipes: list[int] = []
         wiring: list[int | None] = []
         try:

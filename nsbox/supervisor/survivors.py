@@ -11,7 +11,7 @@ import signal
 from collections.abc import Iterable
 from contextlib import suppress
 
-from nsbox.linux import kernelfs
+from nsbox.system.linux import kernelfs
 from nsbox.text import printable
 
 PATIENCE = 10.0  # seconds for a process to die

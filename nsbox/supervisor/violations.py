@@ -14,15 +14,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from nsbox.audit.log import now
-from nsbox.linux import seccomp
-from nsbox.properties import cached_property
 from nsbox.supervisor import response
+from nsbox.supervisor.audit_recorder import Witness
 from nsbox.supervisor.loop import Scope
-from nsbox.supervisor.witness import Witness
+from nsbox.system.linux import seccomp
+from nsbox.system.properties import cached_property
 
 if TYPE_CHECKING:
-    from nsbox.supervisor.recorder import Recorder
-    from nsbox.wire import Refusals, Response
+    from nsbox.protocol.messages import Refusals, Response
+    from nsbox.supervisor.syscall_tracer import Recorder
 
 # A flood is counted but not listed. Each severity has its own room, so noise hides nothing graver.
 _LISTED_OF_A_SEVERITY, _LISTED_OF_A_CALL = 50, 10
@@ -75,7 +75,7 @@ class Violations:
 
     @cached_property
     def _recorder(self) -> Recorder:
-        from nsbox.supervisor.recorder import Recorder
+        from nsbox.supervisor.syscall_tracer import Recorder
 
         return Recorder(self._rules["learning"], self._refusals, self._witness.tell)
 
@@ -188,9 +188,16 @@ def _chmod_folder(pid: int, name: str, values: list[int], waits: Callable[[], bo
 def _inspect(
     listener: int, call: int, pid: int, name: str, values: list[int], show: Callable[[str], str]
 ) -> dict[str, Any]:
-    from nsbox.supervisor import arguments  # most supervisors never need it
+    from nsbox.supervisor import syscall_arguments  # most supervisors never need it
 
-    found = {"arguments": arguments.decode(pid, name, values, show), **arguments.process(pid, show)}
+    found = {
+        "arguments": syscall_arguments.decode(pid, name, values, show),
+        **syscall_arguments.process(pid, show),
+    }
     if not seccomp.still_waiting(listener, call):  # so the pid may be another process's by now
-        return {"arguments": arguments.decode(0, name, values, show), "pid": None, "process": "?"}
+        return {
+            "arguments": syscall_arguments.decode(0, name, values, show),
+            "pid": None,
+            "process": "?",
+        }
     return found

@@ -7,10 +7,10 @@ import pwd
 import re
 from contextlib import suppress
 
-from nsbox import folders
-from nsbox.linux import kernelfs
-from nsbox.plan.paths import within
-from nsbox.plan.shares import untrusted_folders
+from nsbox.policy.host_paths import untrusted_folders
+from nsbox.system import folders
+from nsbox.system.linux import kernelfs
+from nsbox.system.paths import within
 from nsbox.verify.checks import check, only_if, require, require_equal, require_none
 from nsbox.verify.lab import Lab, answer
 from nsbox.verify.probes import looking

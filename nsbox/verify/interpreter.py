@@ -11,11 +11,11 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from nsbox import programs
 from nsbox.errors import SetupError
-from nsbox.plan.paths import within
 from nsbox.policy.model import Policy
 from nsbox.policy.values import Share
+from nsbox.system import programs
+from nsbox.system.paths import within
 
 _TOP = "/.nsbox-verify"
 _OPTIONS = "-I", "-S", "-B", "-X", "utf8"

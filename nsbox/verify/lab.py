@@ -12,17 +12,19 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
-from nsbox import client, folders, plan, runner
-from nsbox.blueprint import Blueprint
-from nsbox.plan import shares
-from nsbox.plan.paths import trace, within
-from nsbox.plan.shares import WORKSPACE
-from nsbox.policy import model, network_modes
+from nsbox import plan
+from nsbox.client import connection, runner
+from nsbox.client.run_config import RunConfig
+from nsbox.plan import binds
+from nsbox.plan.binds import WORKSPACE
+from nsbox.policy import host_paths, model, network_modes
 from nsbox.policy.layers import Effective
 from nsbox.policy.model import SETTINGS
 from nsbox.policy.values import Share, Tmpfs
-from nsbox.properties import cached_property
 from nsbox.result import Result
+from nsbox.system import folders
+from nsbox.system.paths import trace, within
+from nsbox.system.properties import cached_property
 from nsbox.verify import interpreter
 from nsbox.verify.checks import Failed, only_if
 from nsbox.verify.servers import Servers
@@ -63,7 +65,7 @@ def scratch() -> Iterator[str]:
         try:
             yield folder
         finally:
-            client.stop_all()  # or a supervisor might still be writing there
+            connection.stop_all()  # or a supervisor might still be writing there
             del os.environ[_STATE]
             os.environ.update({} if before is None else {_STATE: before})
 
@@ -86,10 +88,10 @@ class Lab(ExitStack):
 
     def _without_the_users_things(self) -> dict[str, Any]:
         files, process = self.policy.filesystem, self.policy.process
-        untrusted = shares.untrusted_folders(files)
-        shares.Shares(files, self.policy.level)  # without those folders, no planted link is refused
+        untrusted = host_paths.untrusted_folders(files)
+        binds.Binds(files, self.policy.level)  # without those folders, no planted link is refused
         for share in files.read_only:
-            shares.resolve("read-only path", share.source, untrusted)
+            host_paths.resolve("read-only path", share.source, untrusted)
         gone = [*map(_destination, files.read_write)]
         if files.workspace:
             gone.append(WORKSPACE if self.policy.level == 2 else os.path.realpath(files.workspace))
@@ -139,8 +141,8 @@ class Lab(ExitStack):
         shown = *self._base["read_only"], *self._python.shares, *changes.pop("read_only", ())
         policy = model.build(self._base | changes | {"read_only": shown})
         effective = self.effective._replace(policy=policy, unapproved=())
-        blueprint = Blueprint(effective, approve=self._approve)
-        return runner.execute(blueprint, plan.arguments(argv), runner.Front(input)).result
+        blueprint = RunConfig(effective, approve=self._approve)
+        return runner.execute(blueprint, plan.arguments(argv), runner.StdioHandler(input)).result
 
     def python(self, code: str, *words: Any, **changes: Any) -> Result[bytes]:
         if "workspace" in changes:  # without its mount, the host's own /workspace would be written

@@ -7,11 +7,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from nsbox.plan.environment import HOME
+from nsbox.policy.environment import HOME
+from nsbox.system.folder_handle import Folder
 from nsbox.verify.checks import check, only_if, require, require_equal, require_none
 from nsbox.verify.lab import Lab, answer, ending
 from nsbox.verify.probes import looking
-from nsbox.workspace.folder import Folder
 from nsbox.workspace.undo import store as stores
 from nsbox.workspace.undo import undoing
 

@@ -7,9 +7,9 @@ import sys
 from contextlib import suppress
 
 from nsbox.errors import SetupError
-from nsbox.linux import kernelfs
-from nsbox.plan import environment
+from nsbox.policy import environment
 from nsbox.seccomp.names import number_of
+from nsbox.system.linux import kernelfs
 from nsbox.verify.checks import check, only_if, require, require_equal, require_none
 from nsbox.verify.lab import CANARY, Lab, answer, output, source_of
 from nsbox.verify.probes import calling, looking

@@ -7,10 +7,10 @@ import time
 from typing import Any
 
 from nsbox.cgroups import layout
-from nsbox.linux import kernelfs
 from nsbox.policy.model import SETTINGS
 from nsbox.policy.values import Tmpfs
 from nsbox.result import Result
+from nsbox.system.linux import kernelfs
 from nsbox.verify.checks import Skipped, check, only_if, require, require_equal
 from nsbox.verify.lab import MIB, Lab, answer, ending, output
 from nsbox.verify.probes import using

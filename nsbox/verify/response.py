@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
-from nsbox import state
 from nsbox.audit import quarantine, reading
-from nsbox.plan.shares import STAGED
+from nsbox.plan.binds import STAGED
 from nsbox.result import Result
 from nsbox.supervisor.response import Tally
+from nsbox.system import state
 from nsbox.verify.checks import Skipped, check, only_if, require, require_equal, require_none
 from nsbox.verify.lab import Lab, answer, ending
 from nsbox.verify.probes import calling, looking

@@ -15,7 +15,7 @@ import dns.message
 import dns.rdatatype
 import dns.rrset
 
-from nsbox import programs
+from nsbox.system import programs
 from nsbox.verify.checks import only_if, require
 
 ZONE = "nsbox-verify.test"

@@ -9,10 +9,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 
-from nsbox import state
-from nsbox.workspace import copying
+from nsbox.system import copying, state
+from nsbox.system.folder_handle import Folder, ancestors, is_dir
 from nsbox.workspace.conflicts import Conflicts
-from nsbox.workspace.folder import Folder, ancestors, is_dir
 from nsbox.workspace.owners import HostOwners
 from nsbox.workspace.shortcut import Shortcut
 from nsbox.workspace.store import ChangeSet, Step, signature

@@ -18,11 +18,12 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from functools import cache, partial
 
-from nsbox.linux import kernelfs
-from nsbox.workspace import copying, databases, protect, syncing
+from nsbox.system import copying
+from nsbox.system.folder_handle import ABSENT, Folder, ancestors
+from nsbox.system.linux import kernelfs
+from nsbox.workspace import databases, protect, syncing
 from nsbox.workspace.applier import Applier
 from nsbox.workspace.conflicts import Conflicts
-from nsbox.workspace.folder import ABSENT, Folder, ancestors
 from nsbox.workspace.holds import Holds
 from nsbox.workspace.store import CONFLICT, ChangeSet, Step
 from nsbox.workspace.writers import Writers

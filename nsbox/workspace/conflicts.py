@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 
-from nsbox.linux import kernelfs
+from nsbox.system.copying import Comparer
+from nsbox.system.folder_handle import Folder, is_dir
+from nsbox.system.linux import kernelfs
 from nsbox.workspace import databases
-from nsbox.workspace.copying import Comparer
 from nsbox.workspace.epochs import Epochs
-from nsbox.workspace.folder import Folder, is_dir
 from nsbox.workspace.store import CONFLICT, ChangeSet, Step, signature
 from nsbox.workspace.writers import Writers
 

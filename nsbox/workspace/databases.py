@@ -8,7 +8,7 @@ import stat
 from collections import defaultdict
 from collections.abc import Iterator
 
-from nsbox.workspace.folder import ABSENT, Folder, join
+from nsbox.system.folder_handle import ABSENT, Folder, join
 from nsbox.workspace.store import Step
 
 _FEW = 64  # changed files. For more, listing their folders is quicker than trying each name.

@@ -10,10 +10,10 @@ from __future__ import annotations
 import os
 import time
 
-from nsbox import state
-from nsbox.properties import cached_property
+from nsbox.system import state
+from nsbox.system.folder_handle import Folder, ancestors, is_dir, join
+from nsbox.system.properties import cached_property
 from nsbox.workspace import listing
-from nsbox.workspace.folder import Folder, ancestors, is_dir, join
 from nsbox.workspace.listing import Listed, Listing
 from nsbox.workspace.store import ChangeSet
 

@@ -8,20 +8,20 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
-from nsbox import interrupts, state
 from nsbox.audit.log import now
 from nsbox.errors import PolicyError, SetupError
 from nsbox.policy.values import expected
 from nsbox.result import Change
+from nsbox.system import interrupts, state
 from nsbox.workspace import pending
+from nsbox.workspace.apply_result import ApplyResult
 from nsbox.workspace.locks import Locks
 from nsbox.workspace.main import perform
-from nsbox.workspace.settled import Settled
 from nsbox.workspace.store import ChangeSet
 from nsbox.workspace.transaction import Transaction
 
 if TYPE_CHECKING:
-    from nsbox.wire import Stage
+    from nsbox.protocol.messages import Stage
 
 _DIFF_TRIES = 5
 
@@ -184,10 +184,10 @@ class History:
             (saved := self._checkpoints.popitem()[1]).drop()
             self._owner.disown(saved.id)
 
-    def commit(self, kill: bool) -> Settled:
+    def commit(self, kill: bool) -> ApplyResult:
         if self._transaction.changes.discard:
             raise PolicyError("a workspace in the mode discard is never committed")
-        settled, locks = Settled([]), self._work.locks
+        settled, locks = ApplyResult([]), self._work.locks
         interrupted: list[BaseException] = []
 
         def apply() -> Stage:
@@ -207,7 +207,7 @@ class History:
                     settled = self._transaction.settle(violation=False)
             if free:
                 return self._begin_again()
-            settled = Settled([], f"nothing was committed, as {pending.BUSY}; try again later")
+            settled = ApplyResult([], f"nothing was committed, as {pending.BUSY}; try again later")
             locks.mount(self._workspace)
             return self._transaction.resume()
 
@@ -216,7 +216,7 @@ class History:
             raise interrupted.pop()
         return settled
 
-    def close(self, keep: str | None, evidence: bool) -> Settled:
+    def close(self, keep: str | None, evidence: bool) -> ApplyResult:
         """The sandbox is gone. With `keep`, its changes are withheld for that reason."""
         self._work.news.clear()
         try:
@@ -228,7 +228,7 @@ class History:
         finally:
             self._owner.close()
 
-    def _withhold_all(self, why: str) -> Settled:
+    def _withhold_all(self, why: str) -> ApplyResult:
         settled, kept = self._transaction.settle(violation=True, reason=why), []
         for mark, saved in self._checkpoints.items():
             label = saved.reason

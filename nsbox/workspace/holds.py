@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from nsbox.workspace.folder import Folder
+from nsbox.system.folder_handle import Folder
 from nsbox.workspace.store import Step
 
 MOVED = "it was moved to a place that is withheld"

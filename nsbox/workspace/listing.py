@@ -14,12 +14,12 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from nsbox import state
-from nsbox.digest import sha256
 from nsbox.errors import SetupError
-from nsbox.linux import kernelfs
-from nsbox.workspace.copying import FOLDER_MODE
-from nsbox.workspace.folder import Folder, join
+from nsbox.system import state
+from nsbox.system.copying import FOLDER_MODE
+from nsbox.system.digest import sha256
+from nsbox.system.folder_handle import Folder, join
+from nsbox.system.linux import kernelfs
 from nsbox.workspace.store import ChangeSet
 
 FILE = "listing.json"

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from nsbox.errors import trying_to
 from nsbox.policy.model import Policy
-from nsbox.workspace.gitlive.repositories import Repositories
-from nsbox.workspace.gitlive.runs import Run
-from nsbox.workspace.settled import Settled
+from nsbox.workspace.apply_result import ApplyResult
+from nsbox.workspace.live_git.repositories import Repositories
+from nsbox.workspace.live_git.runs import Run
 from nsbox.workspace.undo import Timeline
 
 if TYPE_CHECKING:
-    from nsbox.plan.shares import Shares
+    from nsbox.plan.binds import Binds
     from nsbox.plan.tree import Tree
 
 
@@ -39,7 +39,7 @@ class Live:
             self.timeline.close()
             raise
 
-    def place(self, tree: Tree, shares: Shares, env: dict[str, str]) -> None:
+    def place(self, tree: Tree, shares: Binds, env: dict[str, str]) -> None:
         """Its part of the plan, once the workspace and the binds are in the tree."""
         shares.warnings += self.timeline.warnings
         shares.privileged[self._workspace] = self.timeline.found.privileged
@@ -65,7 +65,7 @@ class Live:
         with trying_to(f"protect the git repositories in {self._workspace}"):
             return self._git.catch_up(self.timeline.repositories_now)
 
-    def finish(self, violation: bool) -> Settled:
+    def finish(self, violation: bool) -> ApplyResult:
         """Once the sandbox is gone."""
         with trying_to(f"protect the git repositories in {self._workspace}"):
             error, warnings = self._git.finish(self.timeline.repositories_now)
@@ -74,7 +74,7 @@ class Live:
         warnings += self.timeline.last_warnings
         if violation and offer:
             warnings.append(f"nothing was rolled back, as someone may be editing; {offer}")
-        return Settled(changes, error, tuple(warnings))
+        return ApplyResult(changes, error, tuple(warnings))
 
     def close(self) -> None:
         """Always, also without `start` or `finish`."""

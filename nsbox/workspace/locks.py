@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
-from nsbox import forks, notices, waiting
-from nsbox.digest import sha256
 from nsbox.errors import SetupError
+from nsbox.system import forks, notices, waiting
+from nsbox.system.digest import sha256
 
 FLOCK = struct.Struct("hhqqi4x")
 _GIVE_WAY = 35.0  # seconds, which is longer than a run waits to apply

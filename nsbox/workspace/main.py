@@ -12,11 +12,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from nsbox.channel import Channel
 from nsbox.errors import SetupError
-from nsbox.helper import Helper
-from nsbox.linux import process
-from nsbox.workspace import apply, scan, showing, snapshots, stages, writers
+from nsbox.protocol.channel import Channel
+from nsbox.protocol.helper import Helper
+from nsbox.system.linux import process
+from nsbox.workspace import apply, scan, snapshots, stages, unified_diff, writers
 from nsbox.workspace.store import ChangeSet
 
 
@@ -25,7 +25,7 @@ def _jobs(last_try: bool) -> dict[str, Callable[..., Any]]:
         "prepare": stages.prepare,
         "scan": scan.journal,
         "apply": lambda changes, force: apply.carry_out(changes, force, last_try),
-        "diff": showing.diff,
+        "diff": unified_diff.diff,
         "advance": stages.resume,
         "snapshot": snapshots.take,
         "restore": snapshots.restore,
@@ -56,7 +56,7 @@ def _delegate(
         helper.channel.send((job, changes.as_data(), arguments, overriding), [lock])
         (result, data, error), _ = helper.channel.receive()
     except (EOFError, ConnectionError):
-        raise SetupError(f"the helper for the stage died: {helper.last_words()}") from None
+        raise SetupError(f"the helper for the stage died: {helper.stderr_tail()}") from None
     finally:
         helper.stop()
         helper.close()

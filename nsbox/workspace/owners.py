@@ -16,11 +16,10 @@ from collections import Counter
 from contextlib import suppress
 from functools import partial
 
-from nsbox import state
-from nsbox.digest import sha256
-from nsbox.workspace import copying
-from nsbox.workspace.copying import Owners
-from nsbox.workspace.folder import (
+from nsbox.system import copying, state
+from nsbox.system.copying import Owners
+from nsbox.system.digest import sha256
+from nsbox.system.folder_handle import (
     ABSENT,
     Folder,
     ancestors,

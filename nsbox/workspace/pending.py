@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from nsbox import state
 from nsbox.errors import SetupError
-from nsbox.plan.paths import within
+from nsbox.system import state
+from nsbox.system.folder_handle import Folder, identity, is_dir, join, remove_tree
+from nsbox.system.paths import within
 from nsbox.workspace import owners, store, syncing
-from nsbox.workspace.folder import Folder, identity, is_dir, join, remove_tree
 from nsbox.workspace.locks import Locks
 from nsbox.workspace.main import perform
 from nsbox.workspace.store import CONFLICT, ChangeSet

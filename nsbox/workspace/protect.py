@@ -10,21 +10,14 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
-from nsbox.workspace import (
-    gitconfig,
-    gitconflicts,
-    gitdirs,
-    gitexport,
-    githidden,
-    gitpaths,
-    gitstart,
-    gitstate,
-    gitunseen,
-)
+from nsbox.git import config, dirs
+from nsbox.git import paths as git_paths
+from nsbox.system.folder_handle import Folder, ancestors, join
+from nsbox.system.patterns import Patterns
 from nsbox.workspace.epochs import Epochs
-from nsbox.workspace.folder import Folder, ancestors, join
-from nsbox.workspace.gitjournal import Journal
-from nsbox.workspace.patterns import Patterns
+from nsbox.workspace.staged_git import conflicts, export, hidden, state, unseen
+from nsbox.workspace.staged_git import start as git_start
+from nsbox.workspace.staged_git.journal import Journal
 from nsbox.workspace.store import ChangeSet, Step
 
 # Besides the standard library: what nsbox imports, or what that and Python try to.
@@ -42,12 +35,12 @@ def hold_back(steps: list[Step], stage: Folder, host: Folder, changes: ChangeSet
     """Judge a new journal."""
     journal = Journal(_hold_dangers(steps, stage, host, changes), stage, host)
     if journal.changed:
-        start = gitstart.load(changes)
-        gitconflicts.drop_refreshes(journal, start.indexes, changes.since)
-        gitconflicts.forgive_refreshes(journal, start.indexes)
-        changes.notes += list(gitunseen.keep(journal, start.hidden))[:_MOST_NOTES]
-        gitconflicts.hold_clashes(journal, Epochs(changes), start.indexes, fresh=True)
-        githidden.hold_records(journal, start.hidden)
+        start = git_start.load(changes)
+        conflicts.drop_refreshes(journal, start.indexes, changes.since)
+        conflicts.forgive_refreshes(journal, start.indexes)
+        changes.notes += list(unseen.keep(journal, start.hidden))[:_MOST_NOTES]
+        conflicts.hold_clashes(journal, Epochs(changes), start.indexes, fresh=True)
+        hidden.hold_records(journal, start.hidden)
     return journal.steps
 
 
@@ -62,12 +55,12 @@ def before_applying(
         for repository in filter(journal.survives, list(journal.changed)):
             journal.drop(journal.object_removals(repository))
     else:
-        indexes = gitstart.load(changes).indexes
-        gitconflicts.hold_locked(journal)
-        gitconflicts.forgive_refreshes(journal, indexes)
-        gitconflicts.hold_clashes(journal, Epochs(changes), indexes, fresh=False)
+        indexes = git_start.load(changes).indexes
+        conflicts.hold_locked(journal)
+        conflicts.forgive_refreshes(journal, indexes)
+        conflicts.hold_clashes(journal, Epochs(changes), indexes, fresh=False)
     _keep_repositories_whole(journal, changes)
-    return gitstate.in_safe_order(journal)
+    return state.in_safe_order(journal)
 
 
 def after_failure(
@@ -79,15 +72,15 @@ def after_failure(
         return {}
     journal = Journal([failed if step[:2] == failed[:2] else step for step in steps], stage, host)
     _keep_repositories_whole(journal, changes)
-    following = (step for step in journal.steps if step.hold == gitstate.WITH_THE_STATE)
-    return {step.path: gitstate.WITH_THE_STATE for step in following if step.action in _FILES}
+    following = (step for step in journal.steps if step.hold == state.WITH_THE_STATE)
+    return {step.path: state.WITH_THE_STATE for step in following if step.action in _FILES}
 
 
 def _keep_repositories_whole(journal: Journal, changes: ChangeSet) -> None:
-    if families := gitstate.keep_whole(journal):
+    if families := state.keep_whole(journal):
         journal.steps = _keep_sources_of_moves(journal.steps, journal.stage)
-        families = gitstate.keep_whole(journal)
-    gitexport.export(journal, families, changes)
+        families = state.keep_whole(journal)
+    export.export(journal, families, changes)
 
 
 def _hold_dangers(steps: list[Step], stage: Folder, host: Folder, changes: ChangeSet) -> list[Step]:
@@ -129,7 +122,7 @@ def _run_by_git(steps: list[Step], host: Folder) -> set[str]:
         folders.update(takewhile(lambda above: above not in folders, ancestors(step.path)))
     tops = [os.path.join(host.path, folder) for folder in folders]
     tops += map(str, Path(host.path).parents if folders else ())
-    named = (path for top in tops for path in gitpaths.run_by_git(top))
+    named = (path for top in tops for path in git_paths.run_by_git(top))
     paths = {each for path in named for each in (os.path.normpath(path), os.path.realpath(path))}
     return {path[len(host.path) + 1 :] for path in paths if path.startswith(f"{host.path}/")}
 
@@ -168,7 +161,7 @@ def _is_link(folder: Folder, path: str) -> bool:
 class _Git:
     def __init__(self, stage: Folder, host: Folder) -> None:
         self._stage, self._host = stage, host
-        self._is_repository = cache(lambda folder: gitdirs.is_repository(folder, stage, host))
+        self._is_repository = cache(lambda folder: dirs.is_repository(folder, stage, host))
         self._outside: set[str] = set()  # the folders that are known to be in no git folder
 
     def danger(self, step: Step) -> str | None:
@@ -192,7 +185,7 @@ class _Git:
             if step.kind == "added" and len(inside) == 1 and inside[0] in _MARKERS:
                 # Its config may have come in earlier, when the folder was no repository yet.
                 planted = any(self._host.stat(join(bare, name)) for name in ("config", "hooks"))
-                if planted and not gitdirs.is_repository(bare, self._host):
+                if planted and not dirs.is_repository(bare, self._host):
                     return "it would make a git repository of a folder with a config or hooks"
         return self._danger_inside(step, inside) if step.action == "put" else None
 
@@ -215,13 +208,13 @@ class _Git:
             return "it redirects git"
         if name not in ("config", "config.worktree", "git-rebase-todo"):
             return None
-        if (content := gitdirs.content(self._stage, path)) is None:
+        if (content := dirs.content(self._stage, path)) is None:
             return "it is not a plain git file"
         if name == "git-rebase-todo":
             return "it makes git run a command" if _RUNS_A_COMMAND.search(content) else None
         folder = path.rpartition("/")[0]
-        old = gitdirs.content(self._host, path) or b""
-        key = gitconfig.first_danger(old, content, lambda to: self._resolve(folder, to) is not None)
+        old = dirs.content(self._host, path) or b""
+        key = config.first_danger(old, content, lambda to: self._resolve(folder, to) is not None)
         return f"the git setting {key[:80]} could run a command" if key else None
 
     def _is_hooks_folder(self, folders: list[str]) -> bool:
@@ -238,7 +231,7 @@ class _Git:
 
     def _points_inside(self, path: str, lead: str) -> bool:
         """A worktree's or submodule's pointer is fine if it leads to a place that is checked."""
-        text = os.fsdecode(gitdirs.content(self._stage, path) or b"").removesuffix("\n")
+        text = os.fsdecode(dirs.content(self._stage, path) or b"").removesuffix("\n")
         if not text.startswith(lead) or not text.isprintable():
             return False
         target = self._resolve(path.rpartition("/")[0], text.removeprefix(lead))

@@ -11,10 +11,10 @@ import os
 import stat
 from collections.abc import Iterator
 
+from nsbox.system.copying import FOLDER_MODE, Comparer, can_copy, folder_mode
+from nsbox.system.folder_handle import Folder, is_dir, join
 from nsbox.workspace import protect
-from nsbox.workspace.copying import FOLDER_MODE, Comparer, can_copy, folder_mode
 from nsbox.workspace.epochs import Epochs
-from nsbox.workspace.folder import Folder, is_dir, join
 from nsbox.workspace.stages import Copy, Upper
 from nsbox.workspace.store import CONFLICT, ChangeSet, Step, signature
 

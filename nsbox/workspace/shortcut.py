@@ -12,9 +12,9 @@ import os
 import stat
 from contextlib import suppress
 
-from nsbox.linux.paths import READ_SAFELY
-from nsbox.workspace.copying import MODE
-from nsbox.workspace.folder import Cursor, Folder
+from nsbox.system.copying import MODE
+from nsbox.system.folder_handle import Cursor, Folder
+from nsbox.system.linux.paths import READ_SAFELY
 from nsbox.workspace.owners import HostOwners
 from nsbox.workspace.store import Step, signature
 from nsbox.workspace.writers import Writers

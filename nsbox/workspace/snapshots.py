@@ -13,10 +13,10 @@ import stat
 import time
 from contextlib import suppress
 
-from nsbox import state
-from nsbox.linux import clock
-from nsbox.workspace import copying, epochs, listing, scan, showing, stages
-from nsbox.workspace.folder import Folder, is_dir, join, remove_tree
+from nsbox.system import copying, state
+from nsbox.system.folder_handle import Folder, is_dir, join, remove_tree
+from nsbox.system.linux import clock
+from nsbox.workspace import epochs, listing, scan, stages, unified_diff
 from nsbox.workspace.store import ChangeSet
 
 Entries = dict[str, os.stat_result]
@@ -98,7 +98,7 @@ def preview(
             copy.folder = scratch
         scan.journal(copy)
         found = [[step.path or ".", step.kind] for step in copy.steps or () if step.kind]
-        return found, showing.diff(copy) if lines else []
+        return found, unified_diff.diff(copy) if lines else []
     finally:
         remove_tree(scratch)
 

@@ -10,12 +10,12 @@ from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from nsbox import state
-from nsbox.linux import clock
+from nsbox.system import state
+from nsbox.system.copying import FOLDER_MODE, Owners, TreeCopy, can_copy
+from nsbox.system.folder_handle import Folder, ancestors, is_dir, join, remove_tree
+from nsbox.system.linux import clock
 from nsbox.workspace import epochs, listing, owners, syncing
-from nsbox.workspace.copying import FOLDER_MODE, Owners, TreeCopy, can_copy
 from nsbox.workspace.epochs import Epochs
-from nsbox.workspace.folder import Folder, ancestors, is_dir, join, remove_tree
 from nsbox.workspace.store import ChangeSet
 
 _OPAQUE, _REDIRECT = "overlay.opaque", "trusted.overlay.redirect"

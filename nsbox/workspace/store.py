@@ -20,10 +20,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from nsbox import state
 from nsbox.errors import SetupError
+from nsbox.system import state
+from nsbox.system.folder_handle import Folder, ancestors, remove_tree
 from nsbox.workspace import syncing
-from nsbox.workspace.folder import Folder, ancestors, remove_tree
 
 _NAME = re.compile(r"[0-9a-f]{16}")
 _READ_WHEN_APPLYING = "epochs.json", "git.json"

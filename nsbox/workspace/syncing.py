@@ -11,10 +11,10 @@ import os
 import stat
 from collections.abc import Collection, Iterable, Iterator
 
-from nsbox.linux import kernelfs
-from nsbox.linux.paths import READ_SAFELY
-from nsbox.state import sync_file
-from nsbox.workspace.folder import ABSENT, Folder, is_dir
+from nsbox.system.folder_handle import ABSENT, Folder, is_dir
+from nsbox.system.linux import kernelfs
+from nsbox.system.linux.paths import READ_SAFELY
+from nsbox.system.state import sync_file
 
 FEW = 64
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE

@@ -7,25 +7,27 @@ import re
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from nsbox import folders, state
 from nsbox.audit.log import now
 from nsbox.errors import SetupError, trying_to
-from nsbox.linux import kernelfs
 from nsbox.plan import guards
 from nsbox.plan.covered import Covered, relative_pattern
-from nsbox.plan.paths import within
 from nsbox.policy.model import Filesystem
 from nsbox.result import Change
-from nsbox.workspace import apply, gitexport, gitstart, gitstate, pending, store
-from nsbox.workspace.folder import identity, remove_tree
+from nsbox.system import folders, state
+from nsbox.system.folder_handle import identity, remove_tree
+from nsbox.system.linux import kernelfs
+from nsbox.system.paths import within
+from nsbox.workspace import apply, pending, store
+from nsbox.workspace.apply_result import ApplyResult
 from nsbox.workspace.main import perform
 from nsbox.workspace.pending import Pending
-from nsbox.workspace.settled import Settled
+from nsbox.workspace.staged_git import export, start
+from nsbox.workspace.staged_git import state as git_state
 from nsbox.workspace.store import ChangeSet
 
 if TYPE_CHECKING:
-    from nsbox.wire import Stage
-    from nsbox.workspace.gitlive.outside import Outside
+    from nsbox.protocol.messages import Stage
+    from nsbox.workspace.live_git.outside import Outside
 
 
 class Transaction:
@@ -47,7 +49,7 @@ class Transaction:
         ]
         self._protected = list(dict.fromkeys(named + linked))
         self._covered = Covered(files, workspace)
-        self._git = gitstart.Recorder(workspace)
+        self._git = start.Recorder(workspace)
         self._discard, self._sandbox_user = mode == "discard", sandbox_user
         self._sync = files.sync
         self._changes: ChangeSet | None = None
@@ -136,10 +138,10 @@ class Transaction:
             with suppress(OSError):  # it would hide why the run failed, and the next run does it
                 self._changes.drop()
 
-    def settle(self, violation: bool, reason: str = "the run ended in a violation") -> Settled:
+    def settle(self, violation: bool, reason: str = "the run ended in a violation") -> ApplyResult:
         changes = self.changes
         if changes.steps is not None or not os.path.isdir(changes.folder):  # settled before
-            return Settled([])
+            return ApplyResult([])
         try:
             settled = self._settle(changes, reason if violation else None)
         except KeyboardInterrupt as interrupt:
@@ -152,7 +154,7 @@ class Transaction:
             self.work.catch_up(self._workspace)  # others may have been waiting for this overlay
         return settled._replace(warnings=(*settled.warnings, *self.work.news))
 
-    def _settle_git(self, settled: Settled, violation: str | None) -> Settled:
+    def _settle_git(self, settled: ApplyResult, violation: str | None) -> ApplyResult:
         if not self.outside:
             return settled
         withheld = violation or (settled.error and "not all of the run's changes were applied")
@@ -163,7 +165,7 @@ class Transaction:
         error = f"{settled.error}; {error}" if settled.error and error else settled.error or error
         return settled._replace(error=error, warnings=(*settled.warnings, *warnings))
 
-    def _settle(self, changes: ChangeSet, violation: str | None) -> Settled:
+    def _settle(self, changes: ChangeSet, violation: str | None) -> ApplyResult:
         work = self.work
         with suppress(OSError):  # on a full disk, what `begin` has saved has to do
             self.note_index(changes)
@@ -172,7 +174,7 @@ class Transaction:
         work.locks.unmount(self._workspace)
         steps, notes = changes.steps or [], tuple(changes.notes)
         if not readable and not self._discard:
-            return Settled([], f"the changes are kept in {changes.files}, as {changes.reason}")
+            return ApplyResult([], f"the changes are kept in {changes.files}, as {changes.reason}")
         problem = None
         if not readable:
             notes += (f"the changes are not listed, as {changes.reason}",)
@@ -186,37 +188,35 @@ class Transaction:
                 return self._apply(changes)
         except OSError as error:
             problem = f"cannot record the changes in {changes.folder}: {error.strerror}"
-        return Settled(_report(steps, steps), problem, notes)
+        return ApplyResult(_report(steps, steps), problem, notes)
 
-    def _apply(self, changes: ChangeSet) -> Settled:
+    def _apply(self, changes: ChangeSet) -> ApplyResult:
         work, steps, notes = self.work, changes.steps or [], tuple(changes.notes)
         if not any(step.kind for step in steps):
             # At most the times of folders, which are not worth a wait or a journal.
             if not steps or work.apply(changes, patience=0):
                 changes.drop()
-            return Settled([], None, notes)
+            return ApplyResult([], None, notes)
         changes.phase = "applying"
         changes.save()
         if problem := work.apply(changes, pending.PATIENCE):
             error = (
                 f"the changes are not all applied yet: {problem}; the next run there finishes that"
             )
-            return Settled(_report(steps, steps), error, notes)
+            return ApplyResult(_report(steps, steps), error, notes)
         left = [step for step in changes.steps or () if step.kind]
         error_text = _explain(left, changes) if left else None
         linked = tuple(step.path for step in left if step.hold == apply.THROUGH_A_LINK)
-        return Settled(_report(steps, left), error_text, notes, linked)
+        return ApplyResult(_report(steps, left), error_text, notes, linked)
 
 
 def _explain(left: list[store.Step], changes: ChangeSet) -> str:
-    causes = [step for step in left if step.hold != gitstate.WITH_THE_STATE] or left
+    causes = [step for step in left if step.hold != git_state.WITH_THE_STATE] or left
     parts = [f"{step.path or '.'}: {step.hold}" for step in causes[:3]]
     parts += [f"and {len(causes) - 3} more"] if len(causes) > 3 else []
     if following := len(left) - len(causes):
         parts.append(f"and {following} more, as a git repository's state is withheld whole")
-    return "withheld " + "; ".join(
-        [*parts, *gitexport.advice(changes)[:3], pending.advice(changes)]
-    )
+    return "withheld " + "; ".join([*parts, *export.advice(changes)[:3], pending.advice(changes)])
 
 
 def _report(steps: list[store.Step], left: list[store.Step]) -> list[Change]:

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from nsbox.plan.shares import STAGED, WORKSPACE
+from nsbox.plan.binds import STAGED, WORKSPACE
 from nsbox.policy.model import Policy
 from nsbox.result import Change
-from nsbox.workspace.folder import Folder, join
+from nsbox.system.folder_handle import Folder, join
 
 _MARKER = "pyvenv.cfg"
 _MOST = 3

@@ -13,9 +13,9 @@ import threading
 from contextlib import suppress
 from typing import Self
 
-from nsbox.linux import kernelfs
-from nsbox.linux.calls import syscall
-from nsbox.workspace.folder import ABSENT, Folder
+from nsbox.system.folder_handle import ABSENT, Folder
+from nsbox.system.linux import kernelfs
+from nsbox.system.linux.calls import syscall
 from nsbox.workspace.locks import FLOCK
 
 _F_SETOWN_EX, _F_OWNER_TID, _POLL_MSG = 15, 0, 3

@@ -11,8 +11,8 @@ import stat
 import time
 from pathlib import Path
 
-from nsbox.linux import clock
-from nsbox.workspace.folder import identity
+from nsbox.system.folder_handle import identity
+from nsbox.system.linux import clock
 
 WRITTEN_IN = "/mnt"
 

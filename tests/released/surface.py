@@ -13,14 +13,14 @@ import msgspec
 from mcp import Client
 
 import nsbox
-from nsbox import endings
 from nsbox.audit import log
-from nsbox.cli import commands
-from nsbox.mcp import box as boxes
+from nsbox.cli import dispatch
+from nsbox.mcp import agent_sandbox as boxes
 from nsbox.mcp.server import Service
 from nsbox.mcp.tools import Tools
 from nsbox.policy import describe
 from nsbox.policy.model import SETTINGS
+from nsbox.protocol import endings
 
 _PROTOCOLS = "__init__", "__enter__", "__exit__", "__aenter__", "__aexit__"
 
@@ -86,7 +86,7 @@ def _class(name, cls):
     return found
 
 
-def command_line(command=commands._nsbox, name="nsbox"):
+def command_line(command=dispatch._nsbox, name="nsbox"):
     offers, requires = [], []
     arguments = [each for each in command.params if isinstance(each, click.Argument)]
     for place, each in enumerate(arguments):

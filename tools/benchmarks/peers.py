@@ -13,8 +13,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import nsbox
+from nsbox.plan import syscall_filters
 from nsbox.policy import layers
-from nsbox.seccomp import chain, compiler, rules
+from nsbox.seccomp import compiler, rules
 
 _TOP = "/bin", "/lib", "/lib64"
 
@@ -53,7 +54,7 @@ def bubblewrap_argv():
 
 
 def default_filter():
-    return compiler.compile_chain(chain.for_policy(layers.combine([]).policy))
+    return compiler.compile_chain(syscall_filters.for_policy(layers.combine([]).policy))
 
 
 def bubblewrap():

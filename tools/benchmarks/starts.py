@@ -13,7 +13,7 @@ import psutil
 from peers import compare, timed
 
 import nsbox
-from nsbox import client, reserve
+from nsbox.client import connection, warm_pool
 
 TRUE = ["true"]
 REST = 0.03  # so that one contender's teardown does not run in another's time
@@ -51,7 +51,7 @@ def latency(folder, scale):
     with nsbox.Pool(size=2) as pool:
         contenders = {"bubblewrap": spaced(bubblewrap, 5)}
         contenders["Pool.run, with a sandbox ready"] = spaced(lambda: pool.run(TRUE, check=True), 5)
-        contenders["nsbox.run, with none ready"] = spaced(fresh, 5, reserve.recent.close)
+        contenders["nsbox.run, with none ready"] = spaced(fresh, 5, warm_pool.recent.close)
         compare(f"Each after a pause of {1000 * REST:.0f} ms", contenders, 2 * scale)
 
 
@@ -61,7 +61,7 @@ def _worker(name, count, barrier):
     barrier.wait()
     for _ in range(count):
         work()
-    client.stop_all()  # which waits until the last sandbox is gone
+    connection.stop_all()  # which waits until the last sandbox is gone
     barrier.wait()
 
 

@@ -20,8 +20,8 @@ from pathlib import Path
 from faults.ground import Ground
 from nsbox.cgroups import layout
 from nsbox.launcher.network import bring_up_loopback
-from nsbox.linux import mounts, process
-from nsbox.workspace.folder import remove_tree
+from nsbox.system.folder_handle import remove_tree
+from nsbox.system.linux import mounts, process
 
 
 class ArenaError(Exception):

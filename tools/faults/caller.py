@@ -14,8 +14,9 @@ from contextlib import suppress
 import nsbox
 from faults.ground import Ground
 from faults.jobs import Job
-from nsbox import Pool, Sandbox, arun, reserve
-from nsbox.channel import Channel
+from nsbox import Pool, Sandbox, arun
+from nsbox.client import warm_pool
+from nsbox.protocol.channel import Channel
 
 
 class Caller:
@@ -37,7 +38,7 @@ class Caller:
     def _rest(self):
         while self._pools:
             self._pools.popitem()[1].close()
-        reserve.recent.close()
+        warm_pool.recent.close()
         gc.collect()
 
     def _answer(self, job):

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 
 from faults import arena
-from nsbox.channel import Channel
+from nsbox.protocol.channel import Channel
 
 
 class Library:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 _HELPERS = {
     b"supervisor.main": "supervisor",
-    b"network.main": "gateway",
+    b"gateway.main": "gateway",
     b"resolver.main": "resolver",
 }
 

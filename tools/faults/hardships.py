@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from faults import arena, family
 from faults.load import Fault
-from nsbox.linux import mounts
+from nsbox.system.linux import mounts
 
 _REMOUNT = 32
 _ROOMY = "size=1g"  # nsbox stops a run that writes well before the disk is full
@@ -38,7 +38,7 @@ def read_only_state(load):
     path = bytes(load.ground.state)
     tree, target = mounts.clone_path(path), os.open(path, os.O_PATH)
     mounts.restrict(tree, mounts.RDONLY)
-    mounts.attach(tree, target)
+    mounts.move_mount(tree, target)
     os.close(tree)
     os.close(target)
     yield

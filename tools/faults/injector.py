@@ -26,7 +26,7 @@ _FUNCTIONS = {
 }
 _METHODS = "bind", "listen", "setsockopt", "sendmsg", "send", "sendto", "recvmsg"
 _INFALLIBLE = "exit_group", "munmap"
-_PLUMBING = "linux/", "channel.py", "helper.py"
+_PLUMBING = "system/linux/", "protocol/channel.py", "protocol/helper.py"
 
 
 class Board:
@@ -134,7 +134,7 @@ class Injector:
         _socket.socket = type("socket", (real,), {"__slots__": (), "__init__": make, **methods})
 
     def _follow_raw_calls(self):
-        from nsbox.linux import calls
+        from nsbox.system.linux import calls
 
         real = calls.syscall
 
@@ -164,7 +164,7 @@ class Injector:
 
     def _follow_orders(self):
         """A process has done its part of the set-up when it has passed on the order to start."""
-        from nsbox.channel import Channel
+        from nsbox.protocol.channel import Channel
 
         send, receive = Channel.send, Channel.receive
 

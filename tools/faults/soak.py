@@ -20,7 +20,7 @@ import nsbox
 from faults import uses
 from faults.disturbances import Actor
 from faults.ground import Ground
-from nsbox import reserve
+from nsbox.client import warm_pool
 
 HANG = 120  # seconds in one call
 THREADS = 3
@@ -117,6 +117,6 @@ def main():
     gc.collect()
     with nsbox.Sandbox(workspace=ground.home) as box:  # so that each helper process exists
         box.checkpoint()
-    reserve.recent.close()
+    warm_pool.recent.close()
     report()
     sys.stdin.read()

@@ -20,7 +20,7 @@ from faults.ground import Ground
 OWN_STEPS = {
     "cgroups/": "cgroup",
     "audit/log.py": "audit log",
-    "supervisor/witness.py": "audit log",
+    "supervisor/audit_recorder.py": "audit log",
     "supervisor/identity.py": "cannot (open|give|choose|make the standard|mount an overlay)",
     "supervisor/gateway.py": "gateway|publish",
     "supervisor/streams.py": "standard streams",

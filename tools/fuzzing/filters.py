@@ -7,9 +7,10 @@ import msgspec
 
 from fuzzing import target
 from nsbox.errors import PolicyError
-from nsbox.linux.calls import MACHINE
-from nsbox.seccomp import chain, compiler, foreign, names
+from nsbox.plan import seccomp_files, syscall_filters
+from nsbox.seccomp import compiler, names
 from nsbox.seccomp.rules import Condition, Filter, Rule
+from nsbox.system.linux.calls import MACHINE
 
 
 def _check_compiled(source, filters):
@@ -49,9 +50,9 @@ _NATIVE = {"names": ["dup"], "action": "EPERM", "when": [{"arg": 0, "op": "lt", 
 def seccomp_file(data, folder):
     (path := folder / "seccomp.json").write_bytes(data)
     with suppress(PolicyError):
-        source = foreign.load(str(path))
+        source = seccomp_files.load(str(path))
         msgspec.json.encode(source)  # its text goes into a result
-        _check_compiled(source, chain._listed(str(path), ()))
+        _check_compiled(source, syscall_filters._listed(str(path), ()))
 
 
 _OPERATORS = "eq", "ne", "masked", "lt", "le", "gt", "ge", "ne"

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from fuzzing import target
 from fuzzing.network import ALLOWED, Unheard, hello_for, in_records, openssl_reads, rules
-from nsbox.network.web import Connection
+from nsbox.gateway.proxy import Connection
 
 FORBIDDEN = "no.test"
 

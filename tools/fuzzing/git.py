@@ -7,7 +7,7 @@ import struct
 import subprocess
 
 from fuzzing import target
-from nsbox.workspace import gitconfig, gitindex
+from nsbox.git import config, index
 
 
 def _git(*arguments, **env):
@@ -36,8 +36,8 @@ def _spaced(value):
     '[alias]\nst = status -s\nx = "!a \\t\\\\"\n[branch.main]\nremote\n[user]\nname = A  B\n',
 )
 def git_config(data, folder):
-    entries = gitconfig.parse(data)
-    harmless = not gitconfig.first_danger(b"", data, lambda path: True)
+    entries = config.parse(data)
+    harmless = not config.first_danger(b"", data, lambda path: True)
     theirs = git_reads(data, folder)
     understood = not any(entry.key.startswith("(") for entry in entries)
     if theirs is None:
@@ -66,7 +66,7 @@ def git_index(data, folder):
     """Two indexes with one digest stage the same things."""
     (path := folder / "index").write_bytes(data + hashlib.sha1(data).digest())
     with path.open("rb") as file:
-        digest = gitindex.digest(file.fileno())
+        digest = index.digest(file.fileno())
     if digest is None or not (digest in _LISTED or data in _INDEXES):
         return
     if not (repository := folder / "repository").exists():

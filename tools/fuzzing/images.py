@@ -15,7 +15,7 @@ from nsbox.errors import PolicyError
 from nsbox.images import archive, listing, oci, store
 from nsbox.images.progress import Progress
 from nsbox.images.writer import Limits, Writer
-from nsbox.workspace.folder import Folder
+from nsbox.system.folder_handle import Folder
 
 _HERE = {"os": "linux", "architecture": os.uname().machine}
 _CONFIG = {**_HERE, "config": {"Env": ["A=b"], "WorkingDir": "a"}, "rootfs": {"diff_ids": []}}

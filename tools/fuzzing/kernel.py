@@ -8,10 +8,10 @@ from unittest import mock
 
 from fuzzing import target
 from nsbox.cgroups import layout
-from nsbox.channel import Channel
 from nsbox.launcher import lookup, remount
-from nsbox.linux import kernelfs
-from nsbox.supervisor import arguments
+from nsbox.protocol.channel import Channel
+from nsbox.supervisor import syscall_arguments
+from nsbox.system.linux import kernelfs
 from nsbox.text import printable
 
 
@@ -34,7 +34,7 @@ def process_status(data, folder):
     found = kernelfs.counters(f"{folder}/status")
     found.pop("Name", None)
     assert found == {"NStgid": 70, "VmRSS": 12}
-    described = arguments.process(f"../{folder}", printable)
+    described = syscall_arguments.process(f"../{folder}", printable)
     assert described == {"pid": 2, "process": printable(os.fsdecode(name))}
     assert described["process"].isprintable()
 

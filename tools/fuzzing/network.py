@@ -10,9 +10,10 @@ from contextlib import suppress
 import dns.message
 
 from fuzzing import target
-from nsbox.network import addresses, hosts, sniffing, tls
-from nsbox.network.rules import Rules
-from nsbox.network.stub import Stub
+from nsbox.gateway import detect_protocol, tls
+from nsbox.gateway.dns_server import Stub
+from nsbox.gateway.rules import Rules
+from nsbox.hosts import addresses, names
 
 ALLOWED = "ok.test", "two.test"
 _SERVER = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -49,17 +50,17 @@ def _libc_reads(text):
 )
 def host(data, _):
     try:
-        found = hosts.pattern(text := data.decode(errors="surrogateescape"))
+        found = names.pattern(text := data.decode(errors="surrogateescape"))
     except ValueError:
         return
-    assert hosts.pattern(str(found)) == found
+    assert names.pattern(str(found)) == found
     name = found.host.removeprefix("*.")
     assert name.isascii() and name.isprintable() and not set(name) & set(" /\\@%#?[]*")
-    assert hosts.address(name) == _libc_reads(name)  # what is matched is what is dialled
+    assert names.address(name) == _libc_reads(name)  # what is matched is what is dialled
     if found.port is None and (literal := _libc_reads(text)):
-        assert hosts.address(name) == literal
+        assert names.address(name) == literal
     with suppress(ValueError):
-        assert hosts.allowable(text) == found and not hosts.is_loopback(found.host)
+        assert names.allowable(text) == found and not names.is_loopback(found.host)
 
 
 @target(
@@ -112,7 +113,7 @@ def openssl_reads(data):
 @target(5, hello_for("ok.test"), in_records(hello_for("a.test"), 40))
 def client_hello(data, _):
     theirs = openssl_reads(data)
-    assert theirs is None or sniffing.protocol(data) == "tls"
+    assert theirs is None or detect_protocol.protocol(data) == "tls"
     try:
         names = tls.server_names(data)
     except ValueError:  # the connection is refused

@@ -12,12 +12,13 @@ from unittest import mock
 import click
 
 from fuzzing import as_json, target
-from nsbox import folders
-from nsbox.cli import execute, options, shortcut
+from nsbox.cli import fast_path, options
+from nsbox.cli.commands import exec as commands_exec
 from nsbox.errors import PolicyError
-from nsbox.images import recipes
+from nsbox.image_build import recipes
 from nsbox.policy import describe, documents, files, layers, values
 from nsbox.policy.model import SETTINGS
+from nsbox.system import folders
 
 _SHIPPED = Path(folders.shipped("profiles")).parent
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
@@ -168,14 +169,14 @@ def recipe(data, folder):
     2,
     "-w\0.\0--memory=1g\0--json\0--\0make\0-j",
     "-p\0judge\0-e\0A=b\0--no-allow-fork\0-v\0--approve\0network\0sh",
-    *(f"{flag}\0001\0true" for each in execute.command.params[:-1:5] for flag in each.opts),
+    *(f"{flag}\0001\0true" for each in commands_exec.command.params[:-1:5] for flag in each.opts),
 )
 def command_line(data, _):
     words = os.fsdecode(data).split("\0")
-    if (parsed := shortcut.parse(words)) is None:
+    if (parsed := fast_path.parse(words)) is None:
         return
     try:
-        found = execute.command.make_context("exec", list(words)).params
+        found = commands_exec.command.make_context("exec", list(words)).params
     except click.ClickException as error:
         raise AssertionError(error) from None
     switches = {"as_json", "verbose"}

@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 
 from fuzzing import target
 from fuzzing.network import rules
-from nsbox.mcp import pages
-from nsbox.network import hosts
-from nsbox.network.presets import apt, index, managers
-from nsbox.network.presets.found import Found
+from nsbox.hosts import names
+from nsbox.mcp import html_text
+from nsbox.plan.presets import apt, index, managers
+from nsbox.plan.presets.additions import Found
 
 _PASSWORD = "hunter2"
 
@@ -63,7 +63,7 @@ def index_page(data, _):
     for manager in managers.BY_NAME:
         found = surveyed(manager, "https://a.test/simple", data.decode(errors="replace"))
         assert found.hosts[0] == "a.test:443"
-        assert all(str(hosts.allowable(each)) == each for each in found.hosts)
+        assert all(str(names.allowable(each)) == each for each in found.hosts)
 
 
 @target(
@@ -105,5 +105,5 @@ def apt_sources(data, folder):
     2, '<!doctype a><title>a</title><pre> b\n</pre><script>c</script><a href="/d">&amp;&#65;</a>'
 )
 def web_page(data, _):
-    text = pages.text_of(page := data.decode(errors="replace"))
+    text = html_text.text_of(page := data.decode(errors="replace"))
     assert len(text.encode()) <= 3 * len(page.encode()) and "\n\n\n" not in text

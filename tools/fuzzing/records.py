@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from fuzzing import as_json, target
 from nsbox.audit import log, metrics, preview, reading
 from nsbox.batch import jobs, lines
-from nsbox.batch.ledger import Ledger
+from nsbox.batch.job_index import Ledger
 from nsbox.batch.output import OutputFile
 from nsbox.errors import PolicyError, SetupError
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from nsbox.linux import mounts, process
+from nsbox.system.linux import mounts, process
 from realwork.cases import Outcome
 
 USERS = "root", "rootless"

@@ -1,5 +1,5 @@
 """`--toolchains`: showing what the caller's PATH leads to, found without running anything."""
 
-from nsbox.plan.toolchains.showing import Toolchains
+from nsbox.plan.toolchains.mounts import Toolchains
 
 __all__ = ["Toolchains"]

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from nsbox.linux.paths import read_regular
-from nsbox.plan.environment import HOME
 from nsbox.plan.toolchains import layouts
-from nsbox.plan.toolchains.survey import Survey
+from nsbox.plan.toolchains.discovery import Survey
+from nsbox.policy.environment import HOME
+from nsbox.system.linux.paths import read_regular
 
 _OWN = "/.nsbox/toolchains"
 # A manager looks for these in each folder up to the root.

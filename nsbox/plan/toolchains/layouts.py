@@ -6,7 +6,7 @@ import os
 import stat
 from collections.abc import Iterator
 
-from nsbox.linux.paths import read_regular
+from nsbox.system.linux.paths import read_regular
 
 _CODE = "bin sbin lib lib64 libexec include"
 # By a file that only such an installation has.

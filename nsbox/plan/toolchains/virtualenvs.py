@@ -10,10 +10,10 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from nsbox.linux.paths import read_regular
 from nsbox.plan import python
-from nsbox.plan.paths import host_link, within
-from nsbox.plan.toolchains.survey import Survey
+from nsbox.plan.toolchains.discovery import Survey
+from nsbox.system.linux.paths import read_regular
+from nsbox.system.paths import host_link, within
 
 _USUAL = ".venv", "venv", "env", ".env"
 

@@ -9,9 +9,9 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from nsbox.linux.paths import READ_SAFELY, birth_time, open_beneath
-from nsbox.workspace import copying
-from nsbox.workspace.folder import ABSENT
+from nsbox.system import copying
+from nsbox.system.folder_handle import ABSENT
+from nsbox.system.linux.paths import READ_SAFELY, birth_time, open_beneath
 from nsbox.workspace.undo.entries import LARGEST, Entry, identity, join
 from nsbox.workspace.undo.objects import Objects, room_for
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from nsbox.channel import Channel
-from nsbox.linux import process
+from nsbox.protocol.channel import Channel
+from nsbox.system.linux import process
 from nsbox.workspace.undo import looking
 from nsbox.workspace.undo.objects import NoRoom, Objects
 

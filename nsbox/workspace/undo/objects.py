@@ -11,8 +11,8 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from nsbox.launcher.quota import RESERVE
-from nsbox.workspace.copying import extents
+from nsbox.system.copying import extents
+from nsbox.system.disk import RESERVE
 
 BLOCK = 4096
 _PIECE = 64 << 10

@@ -11,7 +11,7 @@ import stat
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from nsbox.workspace.patterns import Patterns
+from nsbox.system.patterns import Patterns
 from nsbox.workspace.undo.entries import SKIPPED, Entry, ancestors, has_tree, is_folder, split
 from nsbox.workspace.undo.trees import Difference, Trees
 

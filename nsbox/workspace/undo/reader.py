@@ -10,7 +10,7 @@ import os
 from typing import Any, Self
 
 from nsbox.errors import SetupError
-from nsbox.helper import Helper
+from nsbox.protocol.helper import Helper
 from nsbox.workspace.undo import looking
 from nsbox.workspace.undo.entries import Entry
 from nsbox.workspace.undo.looking import RECENT, Listing, Saver
@@ -84,7 +84,7 @@ class Reader:
             helper.channel.send((counts, *request))
             (answer, added, error), _ = helper.channel.receive()
         except (EOFError, ConnectionError):
-            raise SetupError(f"the helper for the snapshot died: {helper.last_words()}") from None
+            raise SetupError(f"the helper for the snapshot died: {helper.stderr_tail()}") from None
         if objects:
             objects.added = added
         if error:

@@ -12,10 +12,9 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from nsbox import state
-from nsbox.linux.paths import open_beneath
-from nsbox.properties import cached_property
-from nsbox.workspace import copying
+from nsbox.system import copying, state
+from nsbox.system.linux.paths import open_beneath
+from nsbox.system.properties import cached_property
 from nsbox.workspace.undo.entries import Entry, ancestors, has_tree, is_folder, join, split
 from nsbox.workspace.undo.planning import DRAFT, Plan, Step
 from nsbox.workspace.undo.trees import Trees

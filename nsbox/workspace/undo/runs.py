@@ -13,9 +13,9 @@ from contextlib import suppress
 
 import msgspec
 
-from nsbox import state
 from nsbox.errors import SetupError
-from nsbox.linux.paths import birth_time, open_beneath
+from nsbox.system import state
+from nsbox.system.linux.paths import birth_time, open_beneath
 from nsbox.workspace.undo.entries import Entry, is_folder
 from nsbox.workspace.undo.store import Store
 

@@ -10,8 +10,9 @@ from collections import Counter
 from contextlib import suppress
 from typing import NamedTuple
 
-from nsbox import interrupts, text
-from nsbox.waiting import EXPLAIN_AFTER
+from nsbox import text
+from nsbox.system import interrupts
+from nsbox.system.waiting import EXPLAIN_AFTER
 from nsbox.workspace.syncing import boot
 from nsbox.workspace.undo.entries import LARGEST, Entry, ancestors, join, shown, split
 from nsbox.workspace.undo.looking import RECENT, names

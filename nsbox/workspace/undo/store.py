@@ -18,11 +18,11 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
 
-from nsbox import state, waiting
-from nsbox.digest import sha256
 from nsbox.errors import SetupError
-from nsbox.linux.paths import birth_time
-from nsbox.workspace.folder import identity, remove_tree
+from nsbox.system import state, waiting
+from nsbox.system.digest import sha256
+from nsbox.system.folder_handle import identity, remove_tree
+from nsbox.system.linux.paths import birth_time
 from nsbox.workspace.locks import Locks
 from nsbox.workspace.undo.entries import Entry
 from nsbox.workspace.undo.looking import Listing

@@ -14,7 +14,7 @@ from nsbox.errors import PolicyError, SetupError
 from nsbox.policy.model import Policy
 from nsbox.policy.values import expected
 from nsbox.result import Change
-from nsbox.workspace.folder import Folder
+from nsbox.system.folder_handle import Folder
 from nsbox.workspace.undo import pruning, snapshot
 from nsbox.workspace.undo.entries import is_within, shown
 from nsbox.workspace.undo.interim import Interim
@@ -25,7 +25,7 @@ from nsbox.workspace.undo.trees import Side
 from nsbox.workspace.undo.walk import Walk
 
 if TYPE_CHECKING:
-    from nsbox.wire import Plan
+    from nsbox.protocol.messages import Plan
 
 _GUARDS = "freeze", "mask", "bind", "tmpfs"
 _WITHOUT = "--undo-size 0 runs without undo"
@@ -223,7 +223,7 @@ class Timeline:
         return notes
 
     def diff(self, lines: bool) -> tuple[list[Change], list[str]]:
-        from nsbox.workspace import showing
+        from nsbox.workspace import unified_diff
 
         store, run = self._open_store()
         unseen = set(map(os.fsencode, run.guarded))  # an agent may be reading the text
@@ -232,7 +232,7 @@ class Timeline:
             sides = Side(store.trees, self._base), Side(store.trees, now)
             differing = store.trees.changes(self._base, now)
             found = ((os.fsdecode(p), kind) for p, kind in differing if not is_within(p, unseen))
-            text = showing.between(*sides, found) if lines else []
+            text = unified_diff.between(*sides, found) if lines else []
             changes = _changes(store, self._base, now)
             pruning.prune(store, self._limit)
         return changes, text

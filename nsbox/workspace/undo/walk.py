@@ -9,11 +9,11 @@ import os
 import stat
 from collections.abc import Callable, Mapping
 
-from nsbox import folders
-from nsbox.linux import kernelfs
 from nsbox.plan import setid
-from nsbox.properties import cached_property
-from nsbox.workspace.folder import ABSENT
+from nsbox.system import folders
+from nsbox.system.folder_handle import ABSENT
+from nsbox.system.linux import kernelfs
+from nsbox.system.properties import cached_property
 from nsbox.workspace.undo.entries import Entry, identity, join, split
 from nsbox.workspace.undo.looking import CACHE, GIT_FOLDER, REPOSITORY, Listing, names
 from nsbox.workspace.undo.reader import Reader

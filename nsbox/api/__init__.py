@@ -1,0 +1,1 @@
+"""The public calls and classes, which `nsbox` exports, and named sandboxes."""

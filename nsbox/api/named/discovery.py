@@ -1,0 +1,56 @@
+"""Finding this user's running sandboxes, named or not, that share this state folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import psutil
+
+from nsbox.system import folders
+from nsbox.system.linux import kernelfs
+
+_MARKER = re.compile(r"/memfd:nsbox-([0-9a-f]{16}) \(deleted\)")
+
+
+class Running(NamedTuple):
+    id: str
+    about: dict[str, Any]  # see `supervisor.witness.Witness.publish`
+    init: psutil.Process
+
+
+def running() -> list[Running]:
+    """Oldest first."""
+    found = []
+    for process in psutil.process_iter(["uids", "cmdline"]):
+        mine = process.info["uids"] and process.info["uids"].effective == os.geteuid()
+        if mine and any("nsbox.supervisor.main" in word for word in process.info["cmdline"] or ()):
+            with suppress(OSError, psutil.Error):
+                found += _of_supervisor(process)
+    return sorted(found, key=lambda each: each.about["timestamp"])
+
+
+def _of_supervisor(supervisor: psutil.Process) -> list[Running]:
+    top, found = f"/proc/{supervisor.pid}", []
+    # A sandbox's process can have this user and any command line, but not this user namespace.
+    if not os.path.samestat(os.stat(f"{top}/ns/user"), os.stat("/proc/self/ns/user")):
+        return []
+    home = os.path.realpath(next(iter(folders.state()), "/"))
+    links, inits = {}, set()
+    for name in os.listdir(f"{top}/fd"):
+        with suppress(OSError):
+            links[name] = os.readlink(f"{top}/fd/{name}")
+            if "pidfd" in links[name]:  # not its descendants: an init outlives its launcher
+                inits.add(kernelfs.counters(f"{top}/fdinfo/{name}").get("Pid"))
+    for name, link in links.items():
+        with suppress(OSError, ValueError, psutil.Error):
+            if match := _MARKER.fullmatch(link):
+                with open(f"{top}/fd/{name}", "rb") as file:
+                    about = json.load(file)
+                init = psutil.Process(about["init"])
+                if os.path.realpath(about["state"] or "/") == home and init.pid in inits:
+                    found.append(Running(match[1], about, init))
+    return found

@@ -1,0 +1,137 @@
+"""`nsbox.Pool`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from typing import Any, Self
+
+from nsbox import plan
+from nsbox.api import functions
+from nsbox.api.functions import Approve, Command, OnEvent
+from nsbox.client import runner, warm_pool
+from nsbox.client.concurrency import Interleaver, Run, Threads
+from nsbox.client.run_config import RunConfig
+from nsbox.errors import PolicyError, SandboxError, trying_to
+from nsbox.policy import layers, values
+from nsbox.result import Result
+from nsbox.system import interrupts
+
+_SIZE = values.integer(1, 10_000)
+_Numbered = tuple[int, runner.Finished]
+
+
+class Pool:
+    """Sandboxes of one policy, prepared ahead. Each run gets one that has never been used.
+
+        with nsbox.Pool(size=8, memory="128m") as pool:
+            pool.run(["python3", "-c", "print(1)"])
+
+    `size` is how many stand ready, by default one for each CPU. The other arguments are those of
+    `nsbox.run`. Safe to use from many threads.
+    """
+
+    @interrupts.deferred
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        tool: str | None = None,
+        approve: Approve = (),
+        on_event: OnEvent = None,
+        **settings: Any,
+    ) -> None:
+        try:
+            self._size = _SIZE.parse(len(os.sched_getaffinity(0)) if size is None else size, "")
+        except ValueError as error:
+            raise PolicyError(f"size: {error}") from None
+        blueprint = self._blueprint = RunConfig(layers.resolve(settings), tool, approve, on_event)
+        layers.refuse_kept_home(blueprint.effective, "a pool")
+        self._shelf = warm_pool.Shelf(1, self._size, None)
+        self._owner: int | None = os.getpid()
+        supervisor = blueprint.supervisor()
+        with trying_to("make the pool"), ExitStack() as stack:
+            blueprint.authorize(runner.StdioHandler().ask)
+            prepared = blueprint.prepare()
+            if prepared.hold:
+                stack.enter_context(prepared.hold)
+            supervisor.facts()
+            if stock := self._shelf.stock(supervisor, prepared, blueprint.request(prepared)):
+                stock.fill()
+        interrupts.undoing(self, Pool.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @interrupts.deferred
+    def close(self) -> None:
+        """End the sandboxes that were not used. Runs in progress go on."""
+        if self._owner == os.getpid():
+            self._shelf.close(wait=True)
+        self._owner = None
+
+    @interrupts.deferred
+    def run(
+        self,
+        command: Command,
+        *,
+        input: bytes | str | None = None,
+        text: bool = False,
+        check: bool = False,
+        **settings: Any,
+    ) -> Result[Any]:
+        """Like `nsbox.run`. `settings` are `timeout`, `max_output`, `env` and `cwd`."""
+        front = runner.StdioHandler(functions.as_bytes("input", input))
+        return functions.deliver(
+            runner.drive(self._steps(command, front, settings), front), text, check
+        )
+
+    @interrupts.deferred
+    def map(
+        self,
+        commands: Iterable[Command],
+        *,
+        text: bool = False,
+        check: bool = False,
+        **settings: Any,
+    ) -> list[Result[Any]]:
+        """Run the commands, `size` at a time, and return their results in the same order."""
+        if isinstance(commands, str | bytes):
+            raise PolicyError("commands: expected a list of commands, not one string")
+        waiting = enumerate(commands)
+        results: dict[int, Result[Any]] = {}
+        files = self._blueprint.policy.filesystem
+        # Applying changes waits for the other runs on that workspace, which this thread attends.
+        most = 1 if files.workspace and files.workspace_mode in ("rw", "copy") else self._size
+        running: Interleaver[_Numbered] | Threads[_Numbered]
+        discards = files.workspace and files.workspace_mode == "discard"
+        running = Threads() if discards else Interleaver()
+        with closing(running):
+            while True:
+                while len(running) < most and (job := interrupts.allowed(next, waiting, None)):
+                    running.add(
+                        _numbered(job[0], self._steps(job[1], runner.StdioHandler(), settings))
+                    )
+                if not running:
+                    return [results[index] for index in range(len(results))]
+                for index, finished in running.wait():
+                    results[index] = functions.deliver(finished, text, check)
+
+    def _steps(
+        self, command: Command, front: runner.StdioHandler, own: dict[str, Any]
+    ) -> runner.Steps:
+        if self._owner != os.getpid():
+            forked = self._owner is not None
+            raise SandboxError(
+                "a pool cannot be used after a fork" if forked else "the pool is closed"
+            )
+        argv = plan.arguments(command)
+        return runner.steps(self._blueprint, argv, front, functions.own_settings(own), self._shelf)
+
+
+def _numbered(index: int, run: runner.Steps) -> Run[_Numbered]:
+    return index, (yield from run)

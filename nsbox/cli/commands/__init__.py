@@ -1,0 +1,1 @@
+"""Each module defines one subcommand of `nsbox`. `nsbox.cli.dispatch` lists them."""

@@ -1,0 +1,88 @@
+"""`nsbox audit`."""
+
+from __future__ import annotations
+
+import json
+from datetime import UTC, datetime, timedelta
+
+import click
+
+from nsbox.audit import log, reading
+from nsbox.cli import options
+from nsbox.cli.messages import say, show, show_json
+from nsbox.policy import values
+from nsbox.system import state
+
+
+def _moment(ctx: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    if value is None:
+        return None
+    try:
+        try:
+            moment = datetime.fromisoformat(value).astimezone(UTC)
+        except ValueError:
+            moment = datetime.now(UTC) - timedelta(seconds=values.TIME.parse(value, ""))
+    except (ValueError, TypeError, OverflowError):
+        raise click.BadParameter("expected a time ago such as 2h, or an ISO 8601 date") from None
+    return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+@click.group("audit", invoke_without_command=True)
+@click.option("--sandbox", metavar="ID", help="Only this sandbox. The start of an id will do.")
+@click.option(
+    "--event",
+    "events",
+    multiple=True,
+    metavar="EVENT",
+    help="Only this event.",
+    type=click.Choice(log.EVENTS, case_sensitive=False),
+)
+@click.option("--since", metavar="TIME", callback=_moment, help="Such as 2h, or 2030-01-31T08:00.")
+@click.option("--until", metavar="TIME", callback=_moment, help="Likewise.")
+@click.option("-f", "--follow", is_flag=True, help="Go on printing records as they come.")
+@options.as_json
+@click.pass_context
+def command(
+    ctx: click.Context,
+    sandbox: str | None,
+    events: tuple[str, ...],
+    since: str | None,
+    until: str | None,
+    follow: bool,
+    as_json: bool,
+) -> None:
+    """Print the audit log."""
+    if ctx.invoked_subcommand:
+        return
+    for file, number, record in reading.lines(state.path_of("audit"), follow):
+        if record is None:
+            say(f"{file}, line {number}: not a record")
+            continue
+        time = record["timestamp"]
+        wanted = record["sandbox_id"].startswith(sandbox or "") and record["event"] in (
+            events or [record["event"]]
+        )
+        if not (wanted and (since or time) <= time <= (until or time)):
+            continue
+        if as_json:
+            show_json(record, indent=None)
+        else:
+            details = " ".join(
+                f"{key}={json.dumps(value)}" for key, value in record["details"].items()
+            )
+            show(f"{time} {record['sandbox_id']} {record['event']} {details}")
+
+
+@command.command("verify")
+@options.as_json
+def verify(as_json: bool) -> int:
+    """Check each sandbox's chain of records. Exits with 1 if one is edited or missing."""
+    report = reading.verify(state.path_of("audit"))
+    if as_json:
+        show_json({"ok": not report["problems"], **report})
+    else:
+        for problem in report["problems"]:
+            show(problem)
+        counts = f"{report['records']} records of {report['sandboxes']} sandboxes"
+        show(f"{counts}: {len(report['problems'])} problems")
+    return 1 if report["problems"] else 0

@@ -1,0 +1,181 @@
+"""`nsbox batch`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import sys
+from contextlib import ExitStack, closing
+from typing import Any
+
+import click
+
+from nsbox.batch import policies, records
+from nsbox.batch.bar import Bar
+from nsbox.batch.flow import Flow, Tally, Workers
+from nsbox.batch.job_index import Ledger
+from nsbox.batch.lines import Lines
+from nsbox.batch.local import Local
+from nsbox.batch.output import Output, OutputFile, feeds
+from nsbox.cli import options
+from nsbox.cli.messages import REFUSED, ask, say, show_json
+from nsbox.client import approvals
+from nsbox.client.run_config import RunConfig
+from nsbox.errors import Error, PolicyError, SetupError
+from nsbox.policy import host_paths, layers
+from nsbox.policy.model import Policy
+
+
+@options.with_settings
+@click.command("batch")
+@click.argument("path", metavar="JOBS.jsonl")
+@click.option(
+    "-j",
+    "--jobs",
+    "most",
+    type=click.IntRange(1, 10_000),
+    metavar="N",
+    help="How many run at once. [default: one for each CPU]",
+)
+@click.option("-o", "--output", "target", metavar="FILE", help="Write the results there.")
+@click.option("--resume", is_flag=True, help="Keep the results in FILE, and run the other jobs.")
+@click.option("--overwrite", is_flag=True, help="Replace what is in FILE.")
+@click.option("--ray", "address", metavar="ADDRESS", help="Use a Ray cluster: HOST:PORT, or auto.")
+@click.option("--json", "as_json", is_flag=True, help="With -o, print the closing count as JSON.")
+@click.option("--approve", multiple=True, metavar="WHAT", help=approvals.HELP)
+def command(
+    path: str,
+    most: int | None,
+    target: str | None,
+    resume: bool,
+    overwrite: bool,
+    address: str | None,
+    as_json: bool,
+    approve: tuple[str, ...],
+    **flags: Any,
+) -> int:
+    """Run many jobs, each in a fresh sandbox, and print each result as it comes.
+
+    Each line of JOBS.jsonl, or of stdin for -, is a JSON object: "id", "command", and optionally
+    "input", "files" to place in /workspace, paths to "collect" from it, and limits that are
+    tighter than the batch's. With -w each job sees that folder, and its changes are dropped.
+
+    \b
+    Examples:
+      echo '{"id": 1, "command": "cat", "input": "hi", "timeout": 2}' | nsbox batch -
+      nsbox batch jobs.jsonl -p judge -j 8 -o results.jsonl --resume
+
+    \b
+    The exit status is 0 if each job has a result, whatever its command did, or:
+        1  some lines have an error record   130  interrupted
+      125  nsbox refused or failed           141  the output was closed
+    """
+    target = None if target == "-" else target
+    if resume and overwrite:
+        raise click.UsageError("--resume cannot go with --overwrite")
+    if (resume or overwrite) and target is None:
+        raise click.UsageError(f"{'--resume' if resume else '--overwrite'} needs -o FILE")
+    given = options.given(flags)
+    effective = policies.for_batch(layers.resolve(given, flags=True))
+    if address is None:
+        RunConfig(effective).supervisor()  # it starts meanwhile
+    with ExitStack() as stack:
+        lines = Lines(_open(path, stack), "stdin" if path == "-" else path)
+        lines.check()
+        ledger, output = stack.enter_context(closing(Ledger())), Output()
+        if target is not None:
+            untrusted = host_paths.untrusted_folders(effective.policy.filesystem)
+            output = file = stack.enter_context(closing(OutputFile(target, untrusted, lines.fd)))
+            file.resume(ledger) if resume else file.begin_anew(overwrite)
+        elif feeds(output.fd, lines.fd):
+            raise PolicyError("stdout is the jobs file; send the results elsewhere")
+        if private := _within_reach(effective.policy, lines.fd, output.fd):
+            given["hidden"] = (*given.get("hidden", ()), *private)
+            effective = policies.for_batch(layers.resolve(given, flags=True))
+        blueprint = RunConfig(effective, approve=approve)
+        blueprint.authorize(ask)
+        if address is None:
+            workers: Workers = Local(blueprint, most)
+        else:
+            workers = _cluster(address, given, blueprint, approve, most, output, stack)
+        tally = Tally()
+        status = _run(lines, workers, ledger, output, tally)
+        if not status and (strays := ledger.strays()):
+            say(f"{target} also keeps {strays:,} results of jobs that are not in {path}")
+    never_began = status == REFUSED and not tally.statuses
+    if status not in (0, 128 + signal.SIGPIPE) and not never_began:
+        say(f"stopped after {tally}" + ("; --resume runs the rest" if target else ""))
+    elif not status:
+        say(str(tally))
+    if as_json and target:
+        show_json({"complete": not status, **tally.as_json()})
+    return status or int(records.ERROR in tally.statuses)
+
+
+def _open(path: str, stack: ExitStack) -> int:
+    try:
+        return 0 if path == "-" else stack.enter_context(open(path, "rb", 0)).fileno()
+    except OSError as error:
+        raise PolicyError(f"{path}: {error.strerror}") from None
+
+
+def _within_reach(policy: Policy, *fds: int) -> list[str]:
+    """The batch's own files, where one job could read the others' input or results in them."""
+    paths = (os.readlink(f"/proc/self/fd/{fd}") for fd in fds)
+    return policies.within_reach(policy, filter(os.path.isfile, paths))
+
+
+def _cluster(
+    address: str,
+    given: dict[str, Any],
+    blueprint: RunConfig,
+    approve: tuple[str, ...],
+    most: int | None,
+    output: Output,
+    stack: ExitStack,
+) -> Workers:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        from nsbox.batch import cluster, portable
+    except ModuleNotFoundError as error:
+        if error.name != "ray":
+            raise
+        raise SetupError('--ray needs the extra: pip install ".[ray]" in a clone') from None
+    stdout = os.dup(1)  # whatever Ray prints must not get among the records, or into --json
+    stack.callback(os.dup2, stdout, 1)
+    stack.callback(sys.stdout.flush)
+    os.dup2(2, 1)
+    if output.fd == 1:
+        output.fd = stdout
+    if blueprint.effective.unapproved:  # it has been approved, maybe at the terminal
+        approve = (*approve, "network")
+    return cluster.Cluster(address, portable.terms(given, blueprint.effective, approve), most, say)
+
+
+def _run(lines: Lines, workers: Workers, ledger: Ledger, output: Output, tally: Tally) -> int:
+    """Returns 0, or the exit status of a batch that has stopped early."""
+    # A job's record has a note of its violation, which the library would raise as an alarm too.
+    logging.getLogger("nsbox").addHandler(logging.NullHandler())
+    cause = signal.SIGINT
+
+    def terminate(number: int, frame: object) -> None:
+        nonlocal cause
+        cause = signal.SIGTERM
+        raise KeyboardInterrupt  # Ray would make one of any other exception
+
+    signal.signal(signal.SIGTERM, terminate)
+    try:
+        with closing(workers), closing(Bar(tally, lines.count, output.fd, say)) as bar:
+            output.start()
+            Flow(ledger, output, tally, bar).run(lines, workers)
+    except KeyboardInterrupt:
+        return 128 + cause
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except Error as error:
+        say(str(error))
+        return REFUSED
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    return 0

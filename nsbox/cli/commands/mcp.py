@@ -1,0 +1,54 @@
+"""`nsbox mcp`."""
+
+from __future__ import annotations
+
+import gc
+import os
+from typing import Any
+
+import click
+
+from nsbox.cli import options
+from nsbox.cli.messages import say
+from nsbox.client import approvals
+from nsbox.errors import SetupError
+
+
+@options.with_settings
+@click.command("mcp")
+@click.option("--ask/--no-ask", default=True, help="Whether to ask the person about a new host.")
+@click.option("--tool", metavar="NAME", help="Name the agent, so that an escape attempt bars it.")
+@click.option("--approve", multiple=True, metavar="WHAT", help=approvals.HELP)
+def command(ask: bool, tool: str | None, approve: tuple[str, ...], **flags: Any) -> None:
+    """Serve one lasting sandbox to an agent, by MCP on stdin and stdout.
+
+    The policy is the profile agent, unless -p names another, and no tool can widen it. In the
+    mode rw, changes reach the real folder when the agent calls `commit` and when its client leaves.
+
+    \b
+    Examples, for an MCP client's configuration:
+      nsbox mcp -w /path/to/project --allow-host @pip
+      nsbox mcp -w /path/to/project --workspace-mode direct
+    """
+    import asyncio
+
+    from nsbox.mcp import agent_sandbox as boxes
+    from nsbox.mcp import lifecycle
+    from nsbox.mcp.tools import Tools
+
+    effective = boxes.resolve(options.given(flags), ask)
+    gc.disable()  # collecting would add a quarter to the SDK's import
+    try:
+        from nsbox.mcp.server import Service
+    except ImportError as error:
+        remedy = 'in a clone of nsbox, run: pip install ".[mcp]"'
+        raise SetupError(f"this needs version 2 of the MCP SDK ({error}); {remedy}") from None
+    gc.freeze()
+    gc.enable()
+    box = boxes.Box(effective, tool, approve)
+    for warning in box.warnings:
+        say(warning)
+    if os.isatty(0):
+        say("waiting for an MCP client on stdin; a client starts this command itself")
+    tools = Tools(box)
+    asyncio.run(lifecycle.live(box, tools, Service(box, tools, ask).serve, say))

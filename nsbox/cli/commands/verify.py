@@ -1,0 +1,90 @@
+"""`nsbox verify`."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import time
+from contextlib import ExitStack, closing
+from typing import Any
+
+import click
+
+from nsbox.cli import options
+from nsbox.cli.messages import say, show, show_json, show_table
+from nsbox.cli.result_file import ResultFile
+from nsbox.client import approvals
+from nsbox.policy import host_paths, layers
+from nsbox.verify import checks, report
+from nsbox.verify.lab import Lab, scratch
+
+_MARKS = {"passed": "ok", "failed": "FAIL", "skipped": "skip"}
+_IN_THE_KERNELS_LOG = "resources.memory", "resources.pids", ".i386", ".x32"
+
+
+@options.with_settings
+@click.command("verify")
+@click.option("--list", "listing", is_flag=True, help="Name the checks, and run none.")
+@click.option("--junit", metavar="FILE", help="Also write the findings there as JUnit XML.")
+@options.as_json
+@click.option("--approve", multiple=True, metavar="WHAT", help=approvals.HELP)
+@click.argument("wanted", nargs=-1, metavar="[GROUP|ID]...")
+def command(
+    wanted: tuple[str, ...],
+    listing: bool,
+    junit: str | None,
+    as_json: bool,
+    approve: tuple[str, ...],
+    **flags: Any,
+) -> int:
+    """Check in real sandboxes that a policy's protections hold on this host.
+
+    The groups are security, resources, network, functional and edge. Your workspace, writable
+    binds, audit log and quarantine are left alone, and nothing is sent beyond the loopback.
+    Exits with 1 if a check fails.
+
+    \b
+    Examples:
+      nsbox verify
+      nsbox verify -p judge --image python --junit verify.xml
+      nsbox verify security.syscall resources.memory
+    """
+    chosen = checks.select(wanted)
+    if listing:
+        _list(chosen, as_json)
+        return 0
+    effective = layers.resolve(options.given(flags), flags=True)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to clean up
+    began, findings = time.monotonic(), []
+    with ExitStack() as stack:
+        untrusted = host_paths.untrusted_folders(effective.policy.filesystem)
+        file = None if junit is None else ResultFile(junit, untrusted, "--junit")
+        if file:
+            stack.enter_context(file)
+        lab = stack.enter_context(Lab(effective, approve, stack.enter_context(scratch())))
+        subject = lab.subject()
+        if any(each.id.endswith(_IN_THE_KERNELS_LOG) for each in chosen):
+            say("the kernel may log the probes that run out of memory or pids, or use another ABI")
+        for finding in stack.enter_context(closing(checks.perform(chosen, lab))):
+            findings.append(finding)
+            if not as_json:
+                words = f"{finding.title}: {finding.detail}" if finding.detail else finding.title
+                show(f"{_MARKS[finding.status]:5}{finding.id:36} {words}")
+        if file:
+            with open(file.start(), "wb", closefd=False) as stream:
+                stream.write(report.as_junit(findings))
+    counts = report.counts(findings)
+    if as_json:
+        show_json(report.as_document(findings, subject))
+    else:
+        totals = ", ".join(f"{count} {status}" for status, count in counts.items())
+        show(f"{totals} in {time.monotonic() - began:.1f}s")
+    return int(counts["failed"] > 0)
+
+
+def _list(chosen: list[checks.Check], as_json: bool) -> None:
+    if as_json:
+        listed = [{"id": each.id, "group": each.group, "title": each.title} for each in chosen]
+        show_json({"version": report.VERSION, "checks": listed})
+    else:
+        show_table([(each.id, each.title) for each in chosen])

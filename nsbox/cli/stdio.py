@@ -1,0 +1,187 @@
+"""Making a sandboxed command behave like a child of the caller's shell: streams and signals."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from nsbox.cli import relay
+from nsbox.cli.messages import ask, say
+from nsbox.cli.terminal import Terminal
+from nsbox.client.runner import Line, StdioHandler
+from nsbox.text import printable
+
+if TYPE_CHECKING:
+    from nsbox.protocol.messages import Outcome, Stdio, Stream
+
+# A terminal sends its signals to a whole job, so those go to the command's process group.
+_TO_GROUP = signal.SIGINT, signal.SIGQUIT, signal.SIGHUP
+_TO_PROCESS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM
+_JOB_CONTROL = signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH
+
+
+class TerminalStdio(StdioHandler):
+    captures = False
+
+    def __init__(self, capture: bool) -> None:
+        terminals = [fd for fd in ((0,) if capture else (0, 1, 2)) if os.isatty(fd)]
+        self._terminal = Terminal(terminals) if terminals else None
+        self._streams: list[Stream] = [
+            "terminal" if fd in terminals else "pipe" for fd in (0, 1, 2)
+        ]
+        if capture:
+            self._streams[1:] = "buffer", "buffer"
+        elif 1 not in terminals and os.path.sameopenfile(1, 2):
+            self._streams[2] = "stdout"  # two pipes would lose the order
+        self._outputs: dict[str, relay.Output] = {}
+        self._said: set[str] = set()
+        self._received: set[int] = set()
+        self._threads: list[threading.Thread] = []
+        self._undelivered = False
+        self.left_open: list[int] | None = None  # to keep the pipes that have not ended
+        self.has_terminal = bool(terminals)
+        self.interactive = bool(self._terminal and self._terminal.interactive)
+
+    def stdio(self) -> Stdio:
+        terminal = self._terminal.description() if self._terminal else None
+        return {"streams": self._streams, "input": b"", "terminal": terminal}
+
+    def streamed(self) -> dict[str, bytes]:
+        found = {name: bytes(output.first_words) for name, output in self._outputs.items()}
+        shown = {"terminal": "stderr" if "stdout" in found else "stdout"}
+        errors = next(
+            (self._outputs[n] for n in ("stderr", "terminal", "stdout") if n in found), None
+        )
+        found = {shown.get(name, name): data for name, data in found.items() if data}
+        return found | {"last": errors.stderr_tail if errors else b""}
+
+    def say(self, message: str) -> None:
+        if (message := printable(message)) not in self._said:
+            self._said.add(message)
+            say(message)
+
+    def warn(self, message: str) -> None:
+        self.say(message)
+
+    def ask(self, question: str) -> bool | None:
+        return ask(question)
+
+    def pass_on_interrupt(self) -> None:
+        """A shell leaves its loop at Ctrl-C only if it gets the signal and its child dies of it."""
+        typed = self._terminal is not None and signal.SIGINT in self._terminal.typed
+        if typed or signal.SIGINT in self._received:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            os.kill(0 if typed else os.getpid(), signal.SIGINT)
+
+    @property
+    def lost_output(self) -> bool:
+        return self._undelivered or any(output.failed for output in self._outputs.values())
+
+    def deliver(self, fd: int, line: str, name: str) -> None:
+        try:
+            relay.write_all(fd, f"{line}\n".encode())
+        except OSError as error:
+            self._undelivered = True
+            say(f"cannot write the result to {name}: {error.strerror}")
+
+    def attend(self, connection: Line) -> Outcome:
+        """Relay streams and signals until the run has ended and all its output is written."""
+        ended, end = os.pipe()
+        try:
+            with _caught_signals() as signals:
+                try:
+                    return self._serve(connection, signals, ended)
+                finally:
+                    os.close(end)
+        finally:
+            try:
+                for thread in self._threads:
+                    thread.join()
+            finally:
+                if self._terminal:
+                    self._terminal.release(for_good=True)
+
+    def _serve(self, connection: Line, signals: int, ended: int) -> Outcome:
+        while True:
+            ready = relay.wait({connection.fileno(): select.POLLIN, signals: select.POLLIN})
+            for number in os.read(signals, 256) if signals in ready else ():
+                self._on_signal(connection, number)
+            if connection.fileno() in ready:
+                kind, content, fds = connection.receive()
+                if kind == "started":
+                    if content["fallback"]:
+                        self.say(content["fallback"])
+                    self._connect(fds, ended)
+                elif kind == "stopped":
+                    self._on_stopped(connection)
+                elif kind == "result":
+                    outcome: Outcome = content
+                    return outcome
+
+    def _connect(self, fds: list[int], ended: int) -> None:
+        piped = [stream for stream, kind in enumerate(self._streams) if kind == "pipe"]
+        for stream, fd in zip(piped, fds, strict=False):
+            if stream == 0:
+                self._threads.append(relay.Input(fd, ended).thread)
+            else:
+                self._outputs["stdout" if stream == 1 else "stderr"] = relay.Output(
+                    fd, stream, ended, self.left_open
+                )
+        if self._terminal:
+            self._outputs["terminal"] = self._terminal.connect(fds[-1], ended)
+        self._threads += [output.thread for output in self._outputs.values()]
+
+    def _on_signal(self, connection: Line, number: int) -> None:
+        self._received.add(number)
+        if number == signal.SIGTSTP:
+            connection.signal(number, "group")
+            self._suspend(connection, os.getpid())
+        elif number not in _JOB_CONTROL:
+            connection.signal(number, "group" if number in _TO_GROUP else "process")
+        elif self._terminal:
+            self._terminal.resume()
+
+    def _on_stopped(self, connection: Line) -> None:
+        """Only after a Ctrl-Z, or a sandbox could stop the caller's whole job at will."""
+        if self._terminal and signal.SIGTSTP in self._terminal.typed:
+            self._terminal.typed.discard(signal.SIGTSTP)
+            self._suspend(connection, 0)  # the group, as the raw terminal did not signal it
+        elif self.interactive:  # nobody else could wake it
+            connection.signal(signal.SIGCONT, "group")
+
+    def _suspend(self, connection: Line, whom: int) -> None:
+        """Stop as the command has, and continue it when the shell continues this process."""
+        if self._terminal:
+            self._terminal.release()
+        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        os.kill(whom, signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, handler)
+        if self._terminal:
+            self._terminal.resume()
+        connection.signal(signal.SIGCONT, "group")
+
+
+@contextmanager
+def _caught_signals() -> Iterator[int]:
+    """Yields a pipe that receives the number of each signal. One that nohup ignores stays so."""
+    source, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(sink, warn_on_full_buffer=False)
+    earlier = {
+        number: signal.signal(number, lambda *_: None)
+        for number in (*_TO_GROUP, *_TO_PROCESS, *_JOB_CONTROL)
+        if signal.getsignal(number) != signal.SIG_IGN
+    }
+    try:
+        yield source
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        signal.set_wakeup_fd(-1)
+        with suppress(OSError):
+            os.close(source)
+            os.close(sink)

@@ -1,0 +1,220 @@
+"""What the caller settles before a sandbox is made: the approvals, the plan, what to record."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from nsbox import plan
+from nsbox.audit import preview, quarantine
+from nsbox.audit.log import Chain, Record, now
+from nsbox.client import approvals, connection
+from nsbox.errors import PolicyError, QuarantineError, SetupError
+from nsbox.plan import syscall_filters
+from nsbox.policy import describe, host_paths, values
+from nsbox.policy.layers import Effective, cite
+from nsbox.policy.model import SETTINGS, Policy
+from nsbox.result import Violation
+from nsbox.seccomp import cache
+from nsbox.system import folders, interrupts, state
+from nsbox.text import printable
+
+if TYPE_CHECKING:
+    from nsbox.protocol import messages
+
+PER_COMMAND = "timeout", "max_output", "env", "cwd"  # the settings that an order can change
+
+
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+def audit_log(policy: Policy) -> messages.AuditLog | None:
+    if not (audit := policy.audit).enabled:
+        return None
+    try:
+        folder = state.folder("audit")
+    except SetupError as error:
+        raise SetupError(f"{error}, or switch the audit log off with --no-audit") from error
+    return {"folder": folder, "max_size": audit.max_size, "keep": audit.keep}
+
+
+def refuse_runsc(effective: Effective, what: str) -> None:
+    if effective.policy.runtime == "runsc":
+        raise PolicyError(f"{cite(effective, 'runtime')} cannot go with {what}")
+
+
+class RunConfig:
+    for_one_command = False  # even if its sandbox is a lasting one, to move files in and out
+
+    def __init__(
+        self,
+        effective: Effective,
+        tool: str | None = None,
+        approve: approvals.Approve = (),
+        on_event: Callable[[Record], object] | None = None,
+        protected: Sequence[str] = (),
+    ) -> None:
+        """`protected` are host files that no command may change."""
+        if on_event is not None and not callable(on_event):
+            raise PolicyError(f"on_event: expected a function, not {type(on_event).__name__}")
+        if tool is not None and not (
+            isinstance(tool, str) and tool.isprintable() and 0 < len(tool) <= 200
+        ):
+            raise PolicyError(f"tool: {values.expected('a name of up to 200 characters', tool)}")
+        self.effective, self.policy = effective, effective.policy
+        self.tool, self.on_event, self.protected = tool, on_event, protected
+        self._approve = approve
+        self._approved: list[dict[str, Any]] | None = None
+        self._document: dict[str, Any] | None = None
+        self.name: str | None = None
+        self.log: messages.AuditLog | None = None
+
+    def is_like(self, other: RunConfig) -> bool:
+        if type(self) is not RunConfig or type(other) is not RunConfig:  # which may plan more
+            return self is other
+        ours, theirs = (
+            (each.effective, each.tool, each.on_event is None, each.log, each._approved)
+            for each in (self, other)
+        )
+        return ours == theirs
+
+    def supervisor(self) -> connection.Supervisor:
+        """The first call starts it, and does not wait."""
+        return connection.supervisor(self.policy.resources.cgroup_parent)
+
+    def authorize(self, ask: Callable[[str], bool | None]) -> None:
+        """Before each sandbox. Approval is asked for only once."""
+        self.log = audit_log(self.policy)
+        if self.tool and (runs := quarantine.barred_by(state.folder("quarantine"), self.tool)):
+            raise QuarantineError(
+                f"the tool {self.tool} is barred after an escape attempt; see `nsbox quarantine "
+                f"show {runs[0]}`, and lift the bar with `nsbox quarantine release {self.tool}`"
+            )
+        if self._approved is None:
+            self._approved = approvals.check(
+                self.effective,
+                self._approve,
+                ask,
+                lambda details: self.record(new_id(), "APPROVAL", {**details, "tool": self.tool}),
+            )
+
+    @contextmanager
+    def auditing_planted_links(self) -> Iterator[None]:
+        try:
+            yield
+        except host_paths.PlantedLinkError as error:
+            facts = {"type": "FILESYSTEM", "severity": "HIGH", "description": str(error)}
+            self.record(new_id(), "POLICY_VIOLATION", facts)
+            raise
+
+    def prepare(self, place: plan.Placing | None = None) -> plan.Prepared:
+        with self.auditing_planted_links():
+            return plan.prepare(self.effective, self.protected, place)
+
+    def request(self, prepared: plan.Prepared, lasting: bool = False) -> messages.Request:
+        """With no id, stage or order yet."""
+        policy = self.policy
+        if lasting and not self.for_one_command:
+            refuse_runsc(self.effective, "a sandbox that lasts for many commands")
+        sandbox = prepared.plan
+        if lasting:
+            sandbox = {**sandbox, "command": sandbox["command"].copy()}
+            sandbox["command"]["task_filter"] = cache.compiled(syscall_filters.for_file_tasks())[0]
+        if self._document is None:
+            self._document = describe.as_document(self.effective)
+            self._document["process"]["env"] = dict.fromkeys(policy.process.env, "***")
+        home = next(iter(folders.state()), None)
+        witness: messages.Witness = {
+            "log": self.log,
+            "syslog": policy.audit.syslog and os.path.abspath(policy.audit.syslog),
+            "state": home,
+            "quarantine": home and os.path.join(home, "quarantine"),
+            "tell_caller": self.on_event is not None,
+            "about": {
+                **({"name": self.name} if self.name else {}),
+                "tool": self.tool,
+                "level": policy.level,
+                "runtime": policy.runtime,
+                "image": prepared.enforced["image"],
+                "workspace": prepared.workspace,
+                "user": os.geteuid(),
+                "caller": os.getpid(),
+            },
+            "secrets": prepared.secrets,
+            "approved": self._approved or [],
+            "policy": self._document,
+        }
+        return {
+            "plan": sandbox,
+            "witness": witness,
+            "lasting": lasting,
+            "order": None,
+            "expires": None,
+        }
+
+    def order(
+        self,
+        prepared: plan.Prepared,
+        argv: list[bytes],
+        stdio: messages.Stdio,
+        own: Mapping[str, Any],
+    ) -> messages.Order:
+        """`own` has those of PER_COMMAND that this command sets, as they were given."""
+        given = {name: self._parse(name, value) for name, value in own.items()}
+        command, limits = prepared.plan["command"], prepared.plan["limits"]
+        env, secrets = command["env"], list(given.get("env", {}).values())
+        if secrets:
+            added = {os.fsencode(name): os.fsencode(v) for name, v in given["env"].items()}
+            env = [entry for entry in env if entry.partition(b"=")[0] not in added]
+            env += [b"=".join(pair) for pair in added.items()]
+        cwd = command["cwd"]
+        return {
+            "argv": argv,
+            "env": env,
+            "cwd": os.path.join(cwd, os.fsencode(given["cwd"])) if given.get("cwd") else cwd,
+            "task": None,
+            "sweep": False,
+            "stdio": stdio,
+            "timeout": given.get("timeout", limits["timeout"]),
+            "max_output": given.get("max_output", limits["max_output"]),
+            "about": preview.describe(argv, [*prepared.secrets, *secrets]),
+            "secrets": secrets,
+        }
+
+    def _parse(self, name: str, given: object) -> Any:
+        kind = SETTINGS[name].kind
+        try:
+            value = kind.parse(given, "")
+        except ValueError as error:
+            raise PolicyError(f"{name}: {error}") from None
+        ceiling = self.effective.ceilings.get(name)
+        if ceiling and (value is None or value > ceiling.value):
+            most = f"the ceiling of {kind.spell(ceiling.value)} from {ceiling.origin}"
+            raise PolicyError(f"{name} {kind.spell(value)} is above {most}")
+        return value
+
+    def record(self, sandbox_id: str, event: str, details: dict[str, Any], head: str = "") -> str:
+        """An event that the supervisor does not see. Returns the chain's new head."""
+        record = Chain(self.log, sandbox_id, head).add(event, details)
+        if self.on_event:
+            interrupts.allowed(self.on_event, record)
+        return str(record["event_id"])
+
+    def link_violations(
+        self, sandbox_id: str, paths: Sequence[str], head: str, warnings: list[str]
+    ) -> list[Violation]:
+        """For the changes that a link would have led out of the workspace."""
+        found = []
+        for path in map(printable, paths[:10]):
+            facts = {"type": "FILESYSTEM", "severity": "HIGH"}
+            facts["description"] = f"{path} was not written, as the way to it is now a link"
+            facts["hint"] = "look at what replaced its folder in the workspace"
+            found.append(Violation(**facts, timestamp=now(), details={"path": path}))
+            try:
+                head = self.record(sandbox_id, "POLICY_VIOLATION", {**facts, "path": path}, head)
+            except SetupError as error:
+                warnings.append(str(error))
+        return found

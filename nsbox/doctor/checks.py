@@ -1,0 +1,213 @@
+"""The checks of `nsbox doctor`. Each does the real thing, most of them in a real sandbox."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from nsbox import plan
+from nsbox.client import connection, runner
+from nsbox.client.run_config import RunConfig
+from nsbox.errors import Error, SetupError
+from nsbox.policy import layers
+from nsbox.result import Result
+from nsbox.supervisor import setup_errors
+from nsbox.supervisor.gateway import NO_LANDLOCK
+from nsbox.system import state
+from nsbox.system.linux import landlock, process
+from nsbox.text import printable
+
+_CONTROLLERS = {
+    "memory": ("memory", "64m"),
+    "pids": ("pids", 16),
+    "cpu": ("cpus", 1),
+    "CPU time": ("cpu_time", 60),
+    "cpuset": ("cpuset", None),
+    "io": ("iops", 100_000),
+}
+_OPTIONAL = "cpuset", "io"
+_DELEGATE_MORE = (
+    "for an ordinary user under systemd, put `[Service]` and `Delegate=cpu cpuset io memory pids` "
+    "in /etc/systemd/system/user@.service.d/delegate.conf, and log in again"
+)
+
+
+class Check(NamedTuple):
+    name: str
+    ok: bool
+    essential: bool
+    detail: str
+    remedy: str | None = None
+
+
+def run(cgroup_parent: str | None) -> list[Check]:
+    doctor = _Doctor(cgroup_parent)
+    checks = [_check("configuration", doctor.configuration), _check("state folder", _state)]
+    checks += [_check(f"{name} namespace", _namespace, name) for name in process.NAMESPACES]
+    checks.append(_check("sandbox", doctor.sandbox))
+    works = checks[-1].ok
+    checks.append(_check("cgroup delegation", doctor.delegation))
+    later: list[tuple[str, bool, Callable[..., str], tuple[object, ...]]] = [
+        *((f"{n} controller", n not in _OPTIONAL, doctor.controller, (n,)) for n in _CONTROLLERS),
+        ("seccomp notification", True, doctor.notification, ()),
+        ("Landlock", False, doctor.landlock, ()),
+        ("network gateway", False, doctor.gateway, ()),
+        ("gateway confinement", False, doctor.gateway_confinement, ()),
+        ("overlay", False, doctor.overlay, ()),
+        ("id-mapped mounts", False, doctor.id_mapping, ()),
+        ("gVisor", False, doctor.gvisor, ()),
+    ]
+    for name, essential, probe, arguments in later:
+        check = _check(name, probe, *arguments) if works else Check(name, False, False, "not tried")
+        checks.append(check._replace(essential=essential and works))
+    return checks
+
+
+def _check(name: str, probe: Callable[..., str], *arguments: object) -> Check:
+    try:
+        return Check(name, True, True, probe(*arguments))
+    except (Error, OSError) as error:
+        problem, _, remedy = str(error).partition("; ")
+        return Check(
+            name, False, True, problem, remedy.replace(", or see `nsbox doctor`", "") or None
+        )
+
+
+def _state() -> str:
+    with tempfile.TemporaryFile(dir=state.folder("audit")) as file:
+        file.write(b"\n")
+    return os.path.dirname(state.path_of("audit"))
+
+
+def _namespace(name: str) -> str:
+    try:
+        pid, pidfd = process.clone(process.NAMESPACES["user"] | process.NAMESPACES[name])
+    except OSError as error:
+        message = setup_errors.explain(
+            "create the namespaces", "", error.errno or 0, error.strerror or ""
+        )
+        raise SetupError(message) from error
+    if pid == 0:
+        os._exit(0)
+    os.close(pidfd)
+    os.waitpid(pid, 0)
+    return "can be created"
+
+
+class _Doctor:
+    def __init__(self, cgroup_parent: str | None) -> None:
+        self._parent = cgroup_parent
+
+    def _run(self, code: str, **settings: Any) -> Result[bytes]:
+        """With none of the configuration, whose ceilings are no fault of the host."""
+        settings |= {"audit": False, "cgroup_parent": self._parent}
+        effective = layers.combine([layers.direct_layer(settings, flags=True)])
+        return runner.execute(
+            RunConfig(effective), plan.arguments(code), runner.StdioHandler()
+        ).result
+
+    def _succeed(self, code: str, **settings: Any) -> Result[bytes]:
+        if not (result := self._run(code, **settings)).ok:
+            raise SetupError(
+                result.reason or result.apply_error or result.stderr.decode(errors="replace")
+            )
+        return result
+
+    def configuration(self) -> str:
+        effective = layers.resolve({})
+        self._parent = self._parent or effective.policy.resources.cgroup_parent
+        return ", ".join(effective.files) or "none"
+
+    def sandbox(self) -> str:
+        self._succeed(":")
+        return "mounts, a fresh /proc, pivot_root, no capabilities and seccomp all work"
+
+    def delegation(self) -> str:
+        facts = connection.supervisor(self._parent).facts()
+        if problem := facts["problems"].get("memory"):
+            raise SetupError(f"{problem}; {_cgroup_remedy(problem)}")
+        return ", ".join(facts["cgroups"])
+
+    def controller(self, name: str) -> str:
+        limit, value = _CONTROLLERS[name]
+        try:
+            result = self._succeed(":", **{limit: value or min(os.sched_getaffinity(0))})
+        except SetupError as error:
+            problem = str(error).partition("; ")[0]
+            raise SetupError(f"{problem}; {_cgroup_remedy(problem)}") from error
+        return str(result.enforced["limits"][limit]["by"]).replace("-", " ")
+
+    def notification(self) -> str:
+        if not self._run(": & wait", allow_fork=False, max_violations=None).violations:
+            raise SetupError("a refused call did not reach the supervisor; nsbox needs Linux 5.15")
+        return "refused calls reach the supervisor"
+
+    def landlock(self) -> str:
+        if self._succeed("env || echo refused", executables=["/bin/sh"]).stdout != b"refused\n":
+            raise SetupError("it did not refuse a program; do not rely on `executables`")
+        return f"ABI {landlock.abi()}"
+
+    def gateway(self) -> str:
+        """With an empty allowlist, so nothing is sent anywhere."""
+        result = self._run("getent hosts doctor.invalid", network="proxy")
+        if result.exit_code != 127 and not result.violations:
+            raise SetupError("a look-up did not reach the gateway; do not rely on --allow-host")
+        if result.enforced["transparent"] != "redirect":
+            raise SetupError(
+                "a client that ignores the proxy variables reaches only the listed ports; "
+                "as root, run: modprobe -a nft_chain_nat nft_redir"
+            )
+        return "serves a sandbox, and nftables redirects every port to it"
+
+    def gateway_confinement(self) -> str:
+        if "landlock" not in self._succeed(":", network="proxy").enforced["gateway"]:
+            raise SetupError(NO_LANDLOCK)
+        if landlock.every_access() & landlock.CONNECT:
+            return "seccomp and Landlock"
+        return "seccomp and Landlock, which keeps the resolver from Unix sockets from Linux 7.1 on"
+
+    def gvisor(self) -> str:
+        release = self._succeed("uname -r", runtime="runsc").stdout.decode(errors="replace").strip()
+        if release == os.uname().release:
+            raise SetupError("the command met the host's kernel; do not rely on --runtime runsc")
+        return f"runs a command, as Linux {printable(release)}"
+
+    def overlay(self) -> str:
+        with _scratch() as folder:
+            os.mkdir(f"{folder}/old")
+            result = self._succeed("rmdir old && mkdir old && : > new", workspace=folder)
+        if result.enforced["workspace"] != "overlay":
+            raise SetupError(
+                f"none mounts on {os.path.dirname(folder)}, so a workspace there is copied; "
+                "keep it and NSBOX_STATE_DIR on ext4, XFS or Btrfs (root also needs Linux 5.19)"
+            )
+        return f"works in {os.path.dirname(folder)}"
+
+    def id_mapping(self) -> str:
+        if connection.supervisor(self._parent).facts()["sandbox_user"] is None:
+            return "only root needs them"
+        with _scratch() as folder:
+            self._succeed(": > new", workspace=folder, workspace_mode="direct")
+        return f"work in {os.path.dirname(folder)}"
+
+
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    """On a disk if there is one, as /tmp may be a tmpfs, which older kernels treat differently."""
+    on_disk = "/var/tmp" if os.access("/var/tmp", os.W_OK) else None
+    return tempfile.TemporaryDirectory(prefix="nsbox-doctor-", dir=on_disk)
+
+
+def _cgroup_remedy(problem: str) -> str:
+    if "/sys/fs/cgroup holds processes" in problem:
+        return "in a privileged container, run as root: nsbox doctor --fix"
+    if "cgroup v2" in problem:
+        return "boot with systemd.unified_cgroup_hierarchy=1"
+    if "systemd does not delegate" in problem:
+        return _DELEGATE_MORE
+    if "systemd gave no scope" in problem:
+        return "log in through systemd, or run: sudo loginctl enable-linger $USER"
+    if "read-only" in problem:
+        return "in a container, run it with --privileged"
+    return setup_errors.CGROUP

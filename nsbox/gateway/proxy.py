@@ -1,0 +1,257 @@
+"""One connection from a sandbox, to the proxy or on the transparent path.
+
+What the client sends is read until it has named its host: each HTTP request, or a TLS ClientHello.
+What a server sends is never read, so no redirect is followed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+from nsbox.gateway import detect_protocol, requests, streams, tls
+from nsbox.gateway.connect import Dialler, Unreachable
+from nsbox.gateway.relay import Relay
+from nsbox.gateway.reports import Reports
+from nsbox.gateway.requests import BadRequest, Reader, Request
+from nsbox.gateway.rules import NO_SETTING, Denied, Rules
+from nsbox.hosts import names
+from nsbox.hosts.layout import DEFAULT_PORTS
+
+_ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
+_LINGER = 1.0
+
+OwnServer = Callable[[str, int], Awaitable[socket.socket | None]]  # connects within the sandbox
+
+
+class Connection:
+    def __init__(
+        self,
+        client: socket.socket,
+        rules: Rules,
+        dialler: Dialler,
+        reports: Reports,
+        ending: asyncio.Future[None],
+        own_server: OwnServer | None = None,
+    ) -> None:
+        self._own_server = own_server
+        self._client, self._reader = client, Reader(client)
+        self._rules, self._dialler, self._reports, self._ending = rules, dialler, reports, ending
+        self._via = "proxy"
+        self._speaks_http = True  # so it can be told what went wrong
+        self._relay: Relay | None = None
+        self._target: tuple[str, int] | None = None
+        self._authority = ""
+        self._at_upstream = False  # what is sent is read by the upstream proxy, which obeys it
+        self._is_inside = False  # the server is the command's own, so no rule applies
+        self._address: str | None = None
+
+    async def serve_proxy(self) -> None:
+        await self._serve(self._proxy())
+
+    async def serve_transparent(self, host: str, port: int) -> None:
+        self._via, self._speaks_http = "transparent", False
+        await self._serve(self._tunnel(host, port))
+
+    async def _serve(self, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except Denied as denial:
+            denial.address = denial.address or self._address
+            await self._reports.denied(denial, self._via)
+            await self._refuse(403, f"refused, as {denial}")
+        except BadRequest as error:
+            host, port = self._target or (None, None)
+            refusal = Denied("malformed", str(error), NO_SETTING, host, port, self._address)
+            await self._reports.denied(refusal, self._via)
+            await self._refuse(error.status, str(error))
+        except Unreachable as error:
+            assert self._target
+            message = f"cannot reach {names.join(*self._target)}: {error}"
+            await self._reports.warn(message)
+            await self._refuse(502, message)
+        finally:
+            if self._relay:
+                await self._relay.close()
+
+    async def _refuse(self, status: int, message: str) -> None:
+        if not self._speaks_http:
+            streams.reset_on_close(self._client)
+            return
+        await self._hang_up()
+        await streams.send(self._client, requests.answer(status, message))
+        streams.finish(self._client)
+        with suppress(TimeoutError):  # closing with input unread would reset the answer away
+            async with asyncio.timeout(_LINGER):
+                while await streams.receive(self._client):
+                    pass
+
+    async def _hang_up(self) -> None:
+        if self._relay:
+            await self._relay.retire()
+        self._relay = self._address = None
+        self._is_inside = False
+
+    async def _dial(self, host: str, port: int, tunnel: bool) -> socket.socket:
+        await self._hang_up()
+        self._target = host, port
+        announce = partial(self._announce, host, port)
+        server, self._authority = await self._dialler.dial(host, port, announce, tunnel)
+        self._at_upstream = bool(self._dialler.upstream) and not tunnel
+        return server
+
+    async def _dial_inside(self, host: str, port: int) -> socket.socket | None:
+        await self._hang_up()
+        if not (self._own_server and (server := await self._own_server(host, port))):
+            return None
+        self._target, self._at_upstream, self._is_inside = (host, port), False, True
+        return server
+
+    async def _announce(self, host: str, port: int, address: str | None) -> None:
+        self._address = address
+        await self._reports.allowed(host, port, address, self._via)
+
+    async def _proxy(self, only: tuple[str, int] | None = None) -> None:
+        """Serve requests, each for the host that it names or else for `only`."""
+        while True:
+            request = await self._reader.request()
+            if not (target := request.target or only):
+                raise BadRequest("this is a proxy, and the request has no URL")
+            if request.head.method == b"CONNECT":
+                await self._tunnel(*target, _ESTABLISHED)
+                return
+            if request.scheme == b"https":
+                raise BadRequest("an https URL needs CONNECT")
+            relay = await self._pass_on(request, *target)
+            if request.upgrade and await self._has_switched():
+                await relay.run(self._inspect(relay.outside), self._ending)
+                return
+            if not await self._reader.another():
+                await relay.run(asyncio.sleep(0), self._ending)
+                return
+
+    async def _has_switched(self) -> bool:
+        """If the server declined, the next request may be for another host."""
+        if not self._reader.pending:
+            await self._reader.more()
+        return detect_protocol.protocol(self._reader.pending) != "http"
+
+    async def _pass_on(self, request: Request, host: str, port: int) -> Relay:
+        is_connected = self._relay and self._target == (host, port)
+        if not is_connected and (server := await self._dial_inside(host, port)):
+            self._relay = Relay(self._client, server)
+        upstream = bool(self._dialler.upstream) and not self._is_inside
+        if upstream and b"websocket" not in request.upgrade:
+            request.decline_upgrade()
+        # An upstream proxy must get no bytes that we did not write, as would follow an upgrade,
+        # and no TRACE, whose answer could quote its password.
+        tunnel = bool(request.upgrade) or request.head.method.upper() == b"TRACE"
+        if (self._target, self._at_upstream) != ((host, port), upstream and not tunnel):
+            await self._hang_up()
+        if not self._is_inside:
+            self._rules.check(host, port)
+            self._check_name(request.host, "Host header", host, port)
+        if not self._relay:
+            self._relay = Relay(self._client, await self._dial(host, port, tunnel))
+        if self._at_upstream:
+            url = f"http://{self._authority}".encode() + request.path.removeprefix(b"*")
+            head = request.written(url, self._dialler.upstream_headers)
+        else:
+            head = request.written(request.path, [])
+        try:
+            await streams.send(self._relay.outside, head)
+            await self._reader.pass_body(request, self._relay.outside)
+        except ConnectionError:
+            await self._relay.stderr_tail()
+            raise
+        return self._relay
+
+    async def _tunnel(self, host: str, port: int, greeting: bytes = b"") -> None:
+        if self._dialler.upstream and port == 80 and not greeting:  # few proxies tunnel to there
+            self._rules.check(host, port)
+            self._speaks_http = True
+            await self._proxy((host, port))
+            return
+        server = await self._dial_inside(host, port) or await self._dial(host, port, tunnel=True)
+        try:
+            await streams.send(self._client, greeting)
+        finally:
+            self._relay = Relay(self._client, server)
+        await self._relay.run(self._inspect(server), self._ending)
+
+    async def _inspect(self, server: socket.socket) -> None:
+        """Pass on the rest of what the client sends."""
+        reader, must_be_http = self._reader, False
+        found, sent = None, 0
+        while not self._is_inside:
+            self._speaks_http = must_be_http
+            found, sent = await self._sniff(server, hold=must_be_http)
+            if found is None:
+                return
+            if found != "http" and not must_be_http:
+                break
+            self._speaks_http = True
+            sent -= len(reader.pending) - len(reader.pending.lstrip(b"\r\n"))
+            request = await reader.request()
+            self._check_request(request)
+            await streams.send(server, request.written(request.raw_target)[max(0, sent) :])
+            await reader.pass_body(request, server)
+            must_be_http = not (request.upgrade or request.head.method in (b"CONNECT", b"PRI"))
+        if found == "tls":
+            await self._check_hello()
+        await streams.send(server, reader.pending[sent:])
+        reader.pending = b""
+        await streams.pump(self._client, server)
+
+    async def _sniff(
+        self, server: socket.socket, hold: bool
+    ) -> tuple[detect_protocol.Protocol | None, int]:
+        """The protocol, or None at the end of the stream, and how much has been passed on.
+
+        Half a line or TLS header names no host, and the client may be waiting for an answer to it.
+        """
+        reader, sent = self._reader, 0
+        while not (found := detect_protocol.protocol(reader.pending)):
+            if not hold:
+                await streams.send(server, reader.pending[sent:])
+                sent = len(reader.pending)
+            # One endless word is data. With white space, it may be a request in disguise.
+            if sent > requests.LONGEST_HEAD and detect_protocol.is_one_word(reader.pending):
+                return "other", sent
+            if not await reader.more():
+                return ("other" if reader.pending and not hold else None), sent
+        return found, sent
+
+    def _check_request(self, request: Request) -> None:
+        assert self._target
+        if request.head.http_version >= b"2" and self._target[1] in DEFAULT_PORTS:
+            raise BadRequest("HTTP/2 without TLS hides its host", 505)
+        self._check_name(request.host, "Host header", *self._target)
+        if request.target:
+            self._check_name(request.target[0], "URL", *self._target)
+
+    async def _check_hello(self) -> None:
+        assert self._target
+        try:
+            async with asyncio.timeout(requests.HEAD_PATIENCE):
+                while (names := tls.server_names(self._reader.pending)) is None:
+                    if not await self._reader.more():
+                        raise ConnectionAbortedError
+        except ValueError as error:
+            raise BadRequest(str(error)) from None
+        except TimeoutError:
+            raise BadRequest("the TLS ClientHello took too long") from None
+        for name in names:
+            self._check_name(requests.authority(name)[0], "TLS server name", *self._target)
+
+    def _check_name(self, name: str | None, role: str, host: str, port: int) -> None:
+        """One server may answer for many hosts, and would choose by this name."""
+        try:
+            if name not in (None, host):
+                self._rules.check(name or "", port)
+        except Denied as denial:
+            why = f"it was the {role} sent to {host}, and {denial.why}"
+            raise Denied(denial.reason, why, denial.hint, name, port) from None

@@ -1,0 +1,1 @@
+"""Readers for git's files, which a sandbox may have written. Nothing here runs git."""

@@ -1,0 +1,132 @@
+"""Finding git's folders below a `Folder`, and reading their small files. Nothing here runs git.
+
+A repository is a git folder with objects and refs. A checkout is one with a HEAD and an index: the
+repository itself, or `worktrees/NAME` in it. A submodule's repository is `modules/NAME` in either.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+
+from nsbox.git import config as git_config
+from nsbox.system.folder_handle import Folder, is_dir, join
+
+_LARGEST = 1 << 20
+_MOST_FOLDERS = 256
+
+
+def content(side: Folder, path: str, largest: int = _LARGEST) -> bytes | None:
+    """None unless it is a regular file of a sensible size."""
+    info = side.stat(path)
+    if not (info and stat.S_ISREG(info.st_mode) and info.st_size <= largest):
+        return None
+    try:
+        return side.read(path, info.st_size)
+    except FileNotFoundError:
+        return None
+    except PermissionError:
+        if info.st_uid == os.geteuid():  # the helper for closed files can read it
+            raise
+        return None
+
+
+def line(data: bytes | None) -> str:
+    """What a file of one line says, such as HEAD."""
+    return os.fsdecode((data or b"").partition(b"\0")[0]).rstrip("\r\n")
+
+
+def setting(config: bytes | None, name: str) -> str | None:
+    found = [entry.path for entry in git_config.parse(config or b"") if entry.name == name]
+    return found[-1] if found else None
+
+
+def is_repository(folder: str, *sides: Folder) -> bool:
+    """As git would find it: also a bare one, which it obeys as soon as someone enters it."""
+
+    def has(name: str) -> bool:
+        return any(side.stat(join(folder, name)) for side in sides)
+
+    return has("HEAD") and (has("commondir") or (has("objects") and has("refs")))
+
+
+def subfolders(side: Folder, path: str, most: int | None = None) -> list[str]:
+    """Among its first `most` entries."""
+    with suppress(OSError), side.dir(path) as fd, os.scandir(fd) as entries:
+        names = [e.name for e in islice(entries, most) if e.is_dir(follow_symlinks=False)]
+        return [join(path, name) for name in sorted(names)]
+    return []
+
+
+def linked_checkouts(side: Folder, repository: str) -> list[str]:
+    return subfolders(side, join(repository, "worktrees"))
+
+
+def repositories(side: Folder, everywhere: bool = False) -> Iterator[str]:
+    """Those of the top and of the folders directly in it, or `everywhere`, with submodules'."""
+    if everywhere:
+        candidates = list(_with_objects(side))
+    else:  # so that a large tree costs a run no more than a small one
+        folders = ["", *subfolders(side, "", _MOST_FOLDERS)]
+        candidates = [*folders, *(join(folder, ".git") for folder in folders)]
+    for candidate in dict.fromkeys(candidates):
+        with suppress(OSError):
+            # The first test is only quicker; it is the second that follows no link.
+            likely = os.access(join(candidate, "HEAD"), os.F_OK, dir_fd=side.fd)
+            if likely and is_repository(candidate, side):
+                yield from with_submodules(side, candidate)
+
+
+def _with_objects(side: Folder) -> Iterator[str]:
+    pending = [""]
+    while pending:
+        children = subfolders(side, folder := pending.pop())
+        if join(folder, "objects") in children:
+            yield folder
+        if os.path.basename(folder) != ".git":
+            pending += children
+
+
+def with_submodules(side: Folder, top: str) -> Iterator[str]:
+    pending = [top]
+    while pending:
+        if is_repository(folder := pending.pop(), side):
+            yield folder
+            checkouts = folder, *linked_checkouts(side, folder)
+            pending += [path for c in checkouts if is_dir(side.stat(path := join(c, "modules")))]
+        else:
+            pending += subfolders(side, folder)
+
+
+def named_path(side: Folder, folder: str, target: str) -> str:
+    """The host path that `target`, read from a file in `folder`, spells."""
+    return os.path.normpath(os.path.join(side.path, folder, target))
+
+
+def below(path: str, top: str) -> str | None:
+    """`path` relative to `top`, if it is within it. A `top` of "" holds every relative path."""
+    if path == top:
+        return ""
+    if not top:
+        return path
+    return path[len(top) + 1 :] if path.startswith(f"{top}/") else None
+
+
+def in_workspace(side: Folder, folder: str, target: str) -> str | None:
+    """The same as a relative path, whether the host or a sandbox has spelled it."""
+    path = named_path(side, folder, target)
+    inside = below(path, side.path)
+    return below(path, "/workspace") if inside is None and target.startswith("/") else inside
+
+
+def working_tree(side: Folder, checkout: str, read: Callable[[str], bytes | None]) -> str | None:
+    """None if it has none below `side`."""
+    if os.path.basename(checkout) == ".git":
+        return os.path.dirname(checkout)
+    if pointer := line(read(join(checkout, "gitdir"))):
+        return in_workspace(side, checkout, os.path.dirname(pointer))
+    named = setting(read(join(checkout, "config")), "core.worktree")
+    return None if named is None else in_workspace(side, checkout, named)

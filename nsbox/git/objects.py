@@ -1,0 +1,154 @@
+"""Reading commits and trees from object folders that a sandbox may have written."""
+
+from __future__ import annotations
+
+import os
+import stat
+import zlib
+from bisect import bisect_left
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nsbox.git import index
+from nsbox.system.folder_handle import Folder, is_dir, join
+
+_LARGEST = 16 << 20
+_MOST_BYTES = 512 << 20  # for all that one store reads, as the sandbox chooses how much there is
+_LEAST_COST = 2 << 10
+_LONGEST_CHAIN = 4096
+_KINDS = {1: b"commit", 2: b"tree", 3: b"blob", 4: b"tag"}
+_OFFSET_DELTA, _ID_DELTA = 6, 7
+_FANOUT, _NAMES = 8, 8 + 256 * 4
+
+
+class UnreadableError(Exception):
+    pass
+
+
+class Object(NamedTuple):
+    kind: bytes
+    content: bytes
+
+
+class Store:
+    def __init__(self, side: Folder, repository: str, budget: float = _MOST_BYTES) -> None:
+        self._side, self._top = side, join(repository, "objects")
+        self._left = budget
+        self._packs: list[str] = []
+        if is_dir(side.stat(folder := join(self._top, "pack"))):
+            packs = [join(folder, n[:-4]) for n in side.entries(folder) if n.endswith(".idx")]
+            self._packs = [p for p in packs if self._has(f"{p}.idx") and self._has(f"{p}.pack")]
+
+    def _has(self, path: str) -> bool:
+        info = self._side.stat(path)
+        return info is not None and stat.S_ISREG(info.st_mode)
+
+    def _loose(self, id: bytes) -> str:
+        return f"{self._top}/{id[:1].hex()}/{id[1:].hex()}"
+
+    def __contains__(self, id: bytes) -> bool:
+        return self._has(self._loose(id)) or any(self._offset(p, id) for p in self._packs)
+
+    def read(self, id: bytes) -> Object | None:
+        """None if it is not here. Raises UnreadableError if it is damaged or too much."""
+        try:
+            if self._has(path := self._loose(id)):
+                with self._side.open(path) as file:
+                    head, _, content = self._inflate(file.fileno(), 0).partition(b"\0")
+                return Object(head.partition(b" ")[0], content)
+            for pack in self._packs:
+                if offset := self._offset(pack, id):
+                    return self._unpack(pack, offset, len(id))
+        except (zlib.error, LookupError, OverflowError) as error:
+            raise UnreadableError from error
+        return None
+
+    def _spend(self, count: int) -> None:
+        self._left -= max(count, _LEAST_COST)
+        if self._left < 0:
+            raise UnreadableError
+
+    def _inflate(self, fd: int, at: int) -> bytes:
+        stream, content, size = zlib.decompressobj(), b"", 4096
+        while not stream.eof:
+            chunk = os.pread(fd, size, at)
+            content += (part := stream.decompress(chunk, _LARGEST))
+            self._spend(len(chunk) + len(part))
+            if not chunk or len(content) >= _LARGEST:
+                raise UnreadableError
+            at, size = at + len(chunk), min(2 * size, 1 << 20)
+        return content
+
+    def _offset(self, pack: str, id: bytes) -> int | None:
+        self._spend(0)
+        with self._side.open(f"{pack}.idx") as file:
+            fd, size = file.fileno(), len(id)
+
+            def number(at: int, length: int = 4) -> int:
+                return int.from_bytes(os.pread(fd, length, at))
+
+            def name(position: int) -> bytes:
+                return os.pread(fd, size, _NAMES + position * size)
+
+            count = number(_FANOUT + 255 * 4)
+            if (position := bisect_left(range(count), id, key=name)) == count:
+                return None
+            if name(position) != id:
+                return None
+            offsets = _NAMES + count * (size + 4)
+            offset = number(offsets + position * 4)
+            is_large = offset >= 1 << 31
+            return number(offsets + count * 4 + (offset - (1 << 31)) * 8, 8) if is_large else offset
+
+    def _unpack(self, pack: str, offset: int | None, id_size: int) -> Object:
+        deltas: list[bytes] = []
+        with self._side.open(f"{pack}.pack") as file:
+            while offset and offset > 0 and len(deltas) < _LONGEST_CHAIN:
+                head = os.pread(file.fileno(), 64, offset)
+                kind, at = head[0] >> 4 & 7, _after_size(head, 0)
+                if kind == _OFFSET_DELTA:
+                    distance, at = index.offset_number(head, at)
+                    base: int | None = offset - distance
+                elif kind == _ID_DELTA:
+                    base, at = self._offset(pack, head[at : at + id_size]), at + id_size
+                else:
+                    content = self._inflate(file.fileno(), offset + at)
+                    for delta in reversed(deltas):
+                        content = b"".join(self._patch(content, delta))
+                    return Object(_KINDS[kind], content)
+                deltas.append(self._inflate(file.fileno(), offset + at))
+                offset = base
+        raise UnreadableError
+
+    def _patch(self, base: bytes, delta: bytes) -> Iterator[bytes]:
+        at, total = _after_size(delta, _after_size(delta, 0)), 0
+        while at < len(delta):
+            order, at = delta[at], at + 1
+            if order & 0x80:  # a copy, whose bits say which bytes of its start and length follow
+                fields = bytearray(7)
+                for bit in (bit for bit in range(7) if order >> bit & 1):
+                    fields[bit], at = delta[at], at + 1
+                start, length = (int.from_bytes(f, "little") for f in (fields[:4], fields[4:]))
+                part = base[start : start + (length or 0x10000)]
+            else:
+                part, at = delta[at : at + order], at + order
+            self._left -= len(part) + 64
+            if (total := total + len(part)) > _LARGEST or self._left < 0:
+                raise UnreadableError
+            yield part
+
+
+def _after_size(data: bytes, at: int) -> int:
+    while data[at] & 0x80:
+        at += 1
+    return at + 1
+
+
+def tree_entries(content: bytes, id_size: int) -> dict[bytes, tuple[bool, bytes]]:
+    """By name: whether it is a folder, and its id."""
+    found, at = {}, 0
+    while (end := content.find(b"\0", at)) >= 0:
+        mode, _, name = content[at:end].partition(b" ")
+        at = end + 1 + id_size
+        found[name] = mode == b"40000", content[end + 1 : at]
+    return found

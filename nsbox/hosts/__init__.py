@@ -1,0 +1,1 @@
+"""Parses host names and classifies addresses, for both the policy and the gateway."""

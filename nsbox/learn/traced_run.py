@@ -1,0 +1,82 @@
+"""The run that a policy is learned from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from nsbox import plan
+from nsbox.client.run_config import RunConfig, refuse_runsc
+from nsbox.errors import ApprovalError, PolicyError
+from nsbox.learn import trace_filter
+from nsbox.learn.observations import Uses
+from nsbox.policy import files, layers
+from nsbox.policy.files import Layer
+
+_QUESTION = "may the command reach any public host, so that those it uses are learned?"
+
+
+class Lesson(RunConfig):
+    """The sandbox that the flags describe, with a filter that reports what it allows."""
+
+    def __init__(
+        self, sources: list[Layer], network: str | None, approve: Collection[str], on_terminal: bool
+    ) -> None:
+        # Recording slows a command down. As a policy's, this network needs an approval.
+        own = Layer("nsbox learn", values={"timeout": None}, is_policy=True)
+        own.values |= {"network": network} if network else {}
+        effective = layers.combine([own, *sources], on_terminal)
+        refuse_runsc(effective, "nsbox learn: gVisor does not report the command's calls")
+        if effective.policy.network.mode == "host":
+            raise PolicyError("the host's network has no gateway to learn hosts with; use bridge")
+        self.uses, self.on_terminal = Uses(), on_terminal
+        # The configuration will hold for the learned policy too, so it is not copied into it.
+        self.given = {key for each in sources if not each.is_configuration for key in each.values}
+        self.ceilings = {key for each in sources if each.is_policy for key in each.ceilings}
+        self.asked = {key for each in sources for key in each.values}
+        self.mounts: list[bytes] = []
+        super().__init__(effective, None, approve, self.uses.hear)
+
+    def prepare(self, place: plan.Placing | None = None) -> plan.Prepared:
+        prepared = super().prepare(place)
+        base = prepared.plan
+        assert base["command"]["filter"]
+        recorded = base.copy()
+        recorded["command"] = {
+            **base["command"],
+            "filter": trace_filter.recording(base["command"]["filter"]),
+        }
+        recorded["response"] = {
+            **base["response"],
+            "learning": trace_filter.for_supervisor(self.policy),
+        }
+        self.mounts = [op[1] for op in base["root"] if op[0] in ("tmpfs", "bind")]
+        return prepared._replace(plan=recorded)
+
+
+def arrange(
+    given: Mapping[str, Any],
+    approve: Collection[str],
+    ask: Callable[[str], bool | None] | None,
+    on_terminal: bool,
+) -> Lesson:
+    """Unless the settings decide on the network, the user does: by `approve`, or when asked."""
+    sources = files.configuration()
+    if given.get("policy") is not None:
+        sources += files.policy(given["policy"])
+    sources.append(layers.direct_layer(given, flags=True))
+    if [each.values["level"] for each in sources if "level" in each.values][-1:] == [0]:
+        raise PolicyError("level 0 has no filter to learn with")
+    if any("network" in each.values or each.values.get("allow_hosts") for each in sources):
+        return Lesson(sources, None, approve, on_terminal)
+    if ask or "network" in approve:
+        lesson = Lesson(sources, "bridge", approve, on_terminal)
+        only_that = len(lesson.effective.unapproved) == 1
+        try:
+            lesson.authorize(lambda question: ask and ask(_QUESTION if only_that else question))
+            return lesson
+        except ApprovalError:
+            if not only_that:
+                raise
+    # With an empty allowlist nothing is reached, but the user learns what was tried.
+    return Lesson(sources, "proxy", approve, on_terminal)

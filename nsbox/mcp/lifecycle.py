@@ -1,0 +1,71 @@
+"""The server from its start to its end, at which no change may be lost."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+from nsbox.client import connection, persistent
+from nsbox.errors import Error
+from nsbox.mcp import formatting
+from nsbox.mcp.agent_sandbox import Box
+from nsbox.mcp.tools import Tools
+from nsbox.protocol import endings
+
+_FAILED = 125
+_VIOLATION = endings.ENDINGS["violation"][1]
+
+
+async def live(
+    box: Box, tools: Tools, serve: Callable[[], Awaitable[None]], say: Callable[[str], None]
+) -> NoReturn:
+    """Serve until the client leaves or a signal comes. Then commit, and exit."""
+    stop = asyncio.Event()
+    # They stay caught, as a client that is tired of waiting sends SIGTERM during the commit.
+    for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    async def watch() -> None:
+        await box.watch()
+        say(formatting.ending(box))
+
+    serving, watching = asyncio.ensure_future(serve()), asyncio.create_task(watch())
+    serving.add_done_callback(lambda _: stop.set())
+    await stop.wait()
+    failure = serving.exception() if serving.done() else None
+    was_reported = not watching.cancel()
+    status = _FAILED
+    try:
+        async with tools.turn:
+            status = await _close(box, say, was_reported)
+        if failure and not _is_hang_up(failure):
+            say(str(failure) if isinstance(failure, Error) else f"the server failed: {failure!r}")
+            status = status or _FAILED
+    except Exception as error:
+        say(f"cannot apply the changes: {error}; see `nsbox changes list`")
+    connection.stop_all()
+    # The SDK reads stdin in a thread that nothing can interrupt, and Python would wait for it.
+    os._exit(status)
+
+
+async def _close(box: Box, say: Callable[[str], None], was_reported: bool) -> int:
+    commit = await box.close()
+    if box.ended != persistent.CLOSED:
+        if not was_reported:
+            say(formatting.ending(box))
+        return _VIOLATION if "ended for a violation" in (box.ended or "") else _FAILED
+    if applied := sum(each.applied for each in commit.changes):
+        verb = "made in" if box.workspace_mode == "live" else "applied to"
+        say(f"changes {verb} {box.policy.filesystem.workspace}: {applied}")
+    for message in filter(None, [*commit.warnings, commit.apply_error]):
+        say(message)
+    return endings.NOT_ALL_APPLIED if commit.apply_error else 0
+
+
+def _is_hang_up(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(_is_hang_up, error.exceptions))
+    return isinstance(error, ConnectionError)

@@ -1,0 +1,137 @@
+"""The OCI bundle, as entries of the sandbox's root. gVisor's own /dev hides them from the command.
+
+The container's root is a lobby with the host's Python, for the guest. The planned root is mounted
+in it, and the command is confined to that.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from nsbox.errors import PolicyError, SetupError
+from nsbox.plan.base_root import PROGRAMS
+from nsbox.plan.tree import READ_ONLY
+from nsbox.system.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
+from nsbox.system.paths import host_link, within
+from nsbox.text import printable
+
+if TYPE_CHECKING:
+    from nsbox.protocol.messages import Op, Plan
+
+TOP = "/dev/runsc"
+PROGRAM, STATE, CLOSED = f"{TOP}/runsc", f"{TOP}/state", f"{TOP}/closed"
+LOBBY = f"{CLOSED}/lobby"
+VIEW = f"{STATE}/view"  # the warden's copy of the planned root, for the gofer to serve
+DOOR = f"{STATE}/door"  # has a socket to the warden, if the guest's streams are a terminal
+INSIDE = "/sandbox"
+
+
+def source(module: str) -> bytes:
+    with open(os.path.join(os.path.dirname(__file__), f"{module}.py"), "rb") as file:
+        return file.read()
+
+
+def operations(plan: Plan, programs: dict[str, str], own_shm: bool) -> list[Op]:
+    """To come before the plan's own. `own_shm`: gVisor keeps /dev/shm in its own memory."""
+    python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    # The kernel lets runsc mount a /proc only if one without masks is there, even out of reach.
+    ops: list[Op] = [("proc", f"{TOP}/unmasked/proc"), ("mask", f"{TOP}/unmasked")]
+    ops += [*(_bind(f"{TOP}/{name}", path) for name, path in programs.items()), ("folder", STATE)]
+    # A batch collects files outside gVisor, where a link must not lead past what the policy hides.
+    ops.append(("tmpfs", CLOSED, NOSUID | NODEV, {b"mode": b"0", b"size": b"1m"}))
+    ops += [*_python(python), ("folder", LOBBY + INSIDE), ("folder", f"{LOBBY}/door")]
+    ops += [("file", f"{LOBBY}/guest.py", source("guest")), ("freeze", CLOSED)]
+    mounts = list(_mounts(plan, own_shm))
+    for name, terminal in ("pipes", False), ("terminal", True):
+        config = _config(plan["hostname"], python, mounts, terminal)
+        ops.append(("file", f"{TOP}/{name}/config.json", msgspec.json.encode(config)))
+    return [(kind, os.fsencode(path), *rest) for kind, path, *rest in ops]
+
+
+def _bind(path: str, shown: str) -> Op:
+    return "bind", path, os.fsencode(os.path.realpath(shown)), READ_ONLY, "plain"
+
+
+def _python(interpreter: str) -> Iterator[Op]:
+    if not _is_text(interpreter):
+        raise SetupError(f"runsc needs a Python whose path is UTF-8, not {printable(interpreter)}")
+    prefixes = sys.base_prefix, os.path.realpath(sys.base_prefix)
+    libraries = (os.path.join(top, name) for top in prefixes for name in ("lib", sys.platlibdir))
+    shown: list[str] = []
+    for path in *PROGRAMS, "/etc/ld.so.cache", *libraries, interpreter:
+        if os.path.exists(path) and not any(within(path, other) for other in shown):
+            shown.append(path)
+            target = host_link(path) if path in PROGRAMS else None
+            yield (
+                ("link", LOBBY + path, os.fsencode(target)) if target else _bind(LOBBY + path, path)
+            )
+
+
+def _config(
+    hostname: str, python: str, mounts: list[dict[str, Any]], terminal: bool
+) -> dict[str, Any]:
+    libraries = os.environ.get("LD_LIBRARY_PATH", "")
+    capabilities = ["CAP_CHOWN", "CAP_SETUID", "CAP_SETFCAP", "CAP_SYS_PTRACE"]
+    return {
+        "ociVersion": "1.0.2",
+        "hostname": hostname,
+        "root": {"path": LOBBY},  # runsc cannot remount it, but it is read-only already
+        "mounts": [*mounts, *([_served("/door", DOOR, RDONLY)] if terminal else [])],
+        "process": {
+            "terminal": terminal,
+            "user": {"uid": 0, "gid": 0},
+            "args": [python, "-I", "-S", "-B", "/guest.py"],
+            "env": [f"LD_LIBRARY_PATH={libraries}"] if libraries and _is_text(libraries) else [],
+            "cwd": "/",
+            "noNewPrivileges": True,
+            "capabilities": dict.fromkeys(["bounding", "permitted", "effective"], capabilities),
+        },
+        "linux": {},
+    }
+
+
+def _mounts(plan: Plan, own_shm: bool) -> Iterator[dict[str, Any]]:
+    """The host applies each mount's flags to the gofer. Naming them makes gVisor apply them too."""
+    yield _served(INSIDE, VIEW, RDONLY)
+    yield {"destination": f"{INSIDE}/proc", "type": "proc", "source": "proc"}
+    for name in "devtmpfs", "dev":  # a release knows one of the two, and skips the other
+        yield {"destination": f"{INSIDE}/dev", "type": name, "source": "dev"}
+    yield {"destination": f"{INSIDE}/dev/pts", "type": "devpts", "source": "devpts"}
+    masks = [os.fsdecode(op[1]) for op in plan["masks"]]
+    named = ["/dev"]
+    for kind, name, *arguments in plan["root"]:
+        path = os.fsdecode(name)
+        if kind not in ("tmpfs", "bind") or (kind == "bind" and arguments[1] & NOEXEC):  # a device
+            continue
+        flags = arguments[kind == "bind"]
+        if path in ("/dev", "/dev/pts") or within(path, TOP):
+            raise PolicyError(f"with the runtime runsc, nothing can be mounted at {path}")
+        needed = not flags & RDONLY or any(within(path, other) for other in named)
+        if needed and not any(path != mask and within(path, mask) for mask in masks):
+            if not _is_text(path):
+                raise PolicyError(f"the runtime runsc cannot mount {printable(path)}: not UTF-8")
+            named.append(path)
+            if own_shm and (kind, path) == ("tmpfs", "/dev/shm") and path not in masks:
+                yield _own(INSIDE + path, int(arguments[1][b"size"]))
+            else:
+                yield _served(INSIDE + path, VIEW + path, flags)
+
+
+def _own(path: str, size: int) -> dict[str, Any]:
+    options = ["mode=1777", *([f"size={size}"] if size else [])]
+    return {"destination": path, "type": "tmpfs", "source": "tmpfs", "options": options}
+
+
+def _served(path: str, shown: str, flags: int) -> dict[str, Any]:
+    options = ["rbind", "ro" if flags & RDONLY else "rw", *(["noexec"] if flags & NOEXEC else [])]
+    return {"destination": path, "type": "bind", "source": shown, "options": options}
+
+
+def _is_text(name: str) -> bool:
+    """Whether JSON can hold it."""
+    return name.encode(errors="replace") == os.fsencode(name)

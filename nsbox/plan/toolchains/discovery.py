@@ -1,0 +1,188 @@
+"""Following the caller's PATH to the files that its programs need."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from nsbox.plan import base_root, python
+from nsbox.plan.toolchains import layouts, managers
+from nsbox.plan.toolchains.managers import Manager
+from nsbox.system.paths import Trace, host_link, trace, within
+
+_BINS = "bin", "sbin", "condabin"
+_STATE = "var run tmp log logs"  # of a server in /opt: a read-only mount leaves its sockets open
+
+
+class Survey:
+    """Paths are real ones. Nothing is read in `untrusted`, the folders that sandboxes can write."""
+
+    def __init__(self, untrusted: list[str]) -> None:
+        self.links: dict[str, str] = {}  # those on the way to what is shown
+        self.in_use: dict[Manager, str] = {}  # each with its folder, as the caller spells it
+        self.home = os.path.realpath(os.path.expanduser("~"))
+        self._untrusted = tuple(f"{folder}/" for folder in untrusted)
+        self._wanted: set[str] = set()
+        self._private: set[str] = set()
+        self._seen: set[str] = set()
+        self._installations: dict[str, bool] = {}
+        self._managers = [
+            (manager, folder, way)
+            for manager, folder in managers.installed()
+            if (way := self.trace(folder)) and not self._holds_much_else(way.real)
+        ]
+
+    def is_untrusted(self, path: str) -> bool:
+        return f"{path}/".startswith(self._untrusted)
+
+    def trace(self, path: str) -> Trace | None:
+        """It ends where it enters an untrusted folder. None if it then comes out again."""
+        try:
+            way = trace(path, lambda entry: None if self.is_untrusted(entry) else host_link(entry))
+        except OSError:
+            return None
+        strays = any(map(self.is_untrusted, way.visited)) and not self.is_untrusted(way.real)
+        return None if strays else way
+
+    def covers(self, path: str) -> bool:
+        while path and path not in self._wanted and path not in base_root.PROGRAMS:
+            path = path.rpartition("/")[0]
+        return bool(path)
+
+    def add_folder(self, entry: str) -> None:
+        """One of PATH."""
+        if not (way := self.trace(entry)):
+            return
+        folder = way.real
+        self.use_manager_of(folder)
+        if self.is_untrusted(folder) or os.path.isdir(folder):
+            self.links |= way.links
+        if self.is_untrusted(folder) or folder in self._seen:
+            return
+        self._seen.add(folder)
+        for manager, spelling, top in self._managers:
+            if manager.programs and os.path.exists(f"{folder}/{manager.programs}"):
+                self._use(manager, spelling, top)
+        if _is_too_large(folder):
+            return
+        if self.covers(folder) or self.add_installation(folder):
+            self._follow_links(folder)
+            return
+        paths = [os.path.join(folder, name) for name in layouts.names_in(folder)]
+        found = [self.add_program(path) or os.path.islink(path) for path in paths]
+        if found and all(found) and not self._holds_much_else(folder):
+            self._wanted.add(folder)  # which is one mount
+        if folder == f"{self.home}/.local/bin":
+            self._want(layouts.matches(f"{self.home}/.local", "lib/python3* lib/*.so*"))
+
+    def add_program(self, path: str) -> bool:
+        """Whether it is one."""
+        if not (way := self.trace(path)):
+            return False
+        if self.is_untrusted(way.real):
+            self.links |= way.links
+            return False
+        if not (start := layouts.start_of_program(way.real)):
+            return False
+        self.links |= way.links
+        if way.real not in self._seen:
+            self._seen.add(way.real)
+            self.use_manager_of(way.real)
+            if not self.covers(way.real):
+                self.add_installation(os.path.dirname(way.real))
+                self._wanted.add(way.real)
+                if interpreter := layouts.interpreter_in(start):
+                    self.add_program(interpreter)
+        return True
+
+    def add_installation(self, folder: str) -> bool:
+        """That of a folder of programs. Whether it has one."""
+        if folder not in self._installations:
+            self._installations[folder] = False
+            self._add_installation(folder)
+            self._installations[folder] = self.covers(folder)
+        return self._installations[folder]
+
+    def _add_installation(self, folder: str) -> None:
+        prefix, name = os.path.split(folder)
+        parts = layouts.parts_of(prefix) if name in _BINS else []
+        if parts and not self._holds_much_else(prefix):
+            self._want(parts)
+            self._private.update(layouts.private_in(prefix))
+            if os.path.exists(f"{prefix}/pyvenv.cfg"):
+                self.add_program(f"{prefix}/bin/python")
+                with suppress(OSError, ValueError):  # it may have a copy of the interpreter
+                    self.add_program(f"{python.home_of(prefix)}/python3")
+        above, modules, _ = f"{folder}/".partition("/node_modules/")
+        if modules:  # a package needs those beside it
+            self._wanted.add(f"{above}/node_modules")
+            self._private.update(layouts.private_in(os.path.dirname(above)))
+        elif folder.startswith("/opt/") and not within(folder, self.home):
+            top = "/".join(folder.split("/")[:3])
+            if not (self._holds_much_else(top) or (parts and prefix != top)):
+                self._wanted.add(top)
+                self._private.update([*layouts.private_in(top), *layouts.matches(top, _STATE)])
+
+    def use_manager_of(self, path: str) -> None:
+        for manager, spelling, top in self._managers:
+            if within(path, top.real):
+                self._use(manager, spelling, top)
+
+    def _use(self, manager: Manager, spelling: str, top: Trace) -> None:
+        if manager in self.in_use:
+            return
+        self.in_use[manager] = spelling
+        self.links |= top.links
+        if self.is_untrusted(top.real):
+            return
+        self._want(layouts.matches(top.real, manager.parts))
+        for install in layouts.matches(top.real, manager.installs):
+            if (target := host_link(install)) is None:
+                self._private.update(layouts.private_in(install))
+            elif os.path.isabs(target):  # one that was built elsewhere
+                self.add_folder(f"{install}/bin")
+
+    def _follow_links(self, folder: str) -> None:
+        with suppress(OSError), os.scandir(folder) as entries:
+            for path in sorted(entry.path for entry in entries if entry.is_symlink()):
+                target = host_link(path) or ""
+                if "/" in target and not self.covers(
+                    os.path.normpath(os.path.join(folder, target))
+                ):
+                    self.add_program(path)
+
+    def _want(self, parts: Iterable[str]) -> None:
+        """A part that is a link is copied, not followed: another project's sandbox may own it."""
+        for part in parts:
+            if (target := host_link(part)) is None:
+                self._wanted.add(part)
+            else:
+                self.links[part] = target
+
+    def _holds_much_else(self, folder: str) -> bool:
+        if folder.endswith("/.local") or os.path.dirname(folder) == "/home" or folder == "/root":
+            return True  # under sudo, HOME is not the home that PATH leads into
+        shared = (f"{self.home}/{name}" for name in (".local/share", ".config", ".cache"))
+        return any(within(path, folder) for path in (*shared, "/opt", "/etc", "/var", "/tmp"))
+
+    def entries(self) -> Iterator[str]:
+        """What to show. A folder with a private file gives way to its other entries."""
+        private = set(filter(os.path.lexists, self._private))
+        split = {path[:at] for path in private for at, char in enumerate(path) if char == "/"}
+        pending = [path for path in self._wanted if not self.covers(os.path.dirname(path))]
+        pending.sort(reverse=True)
+        while pending:
+            if (path := pending.pop()) in private or self.is_untrusted(path):
+                continue
+            if path in split and not os.path.islink(path):
+                pending += (f"{path}/{name}" for name in layouts.names_in(path))
+            else:
+                yield path
+
+
+def _is_too_large(folder: str) -> bool:
+    """The system's own folders, and under WSL those of Windows, whose programs cannot run."""
+    return folder in ("/usr/bin", "/usr/sbin", "/bin", "/sbin") or (
+        folder.startswith("/mnt/") and folder[6:7] == "/"
+    )

@@ -1,0 +1,65 @@
+"""Warnings for a command that has failed for want of the caller's toolchains."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from nsbox.policy import environment
+
+if TYPE_CHECKING:
+    from nsbox.protocol.messages import Plan
+
+_MISSING = b"not found", b"No such file or directory"
+# As nsbox, dash, bash, zsh, env and make say it.
+_NAMED = (
+    rb"command not found: ([\w.+-]+)$|([\w./+-]{1,200}): (?:command )?not found"
+    rb"|(?:env|make\S{0,9}): \W{0,3}([\w.+-]+)\W{0,3}: No such file"
+)
+# What a program says when it is another version, or lacks the packages of the user's.
+_MISMATCHES = {
+    b"No module named": ("python3", "python"),
+    b"requires a different Python": ("python3", "python"),
+    b"EBADENGINE": ("node",),
+    b"NODE_MODULE_VERSION": ("node",),
+    b"requires Node": ("node",),
+    b"requires rustc": ("cargo",),
+    b"this version of Cargo": ("cargo",),
+    b"requires go": ("go",),
+    b"UnsupportedClassVersionError": ("java",),
+}
+
+
+def hints(plan: Plan, argv: list[bytes], complaint: bytes) -> Iterator[str]:
+    """`complaint` is the end of the command's error output."""
+    suspects = [name for sign in _MISMATCHES if sign in complaint for name in _MISMATCHES[sign]]
+    if not (suspects or any(sign in complaint for sign in _MISSING)):
+        return
+    if not any(op[:3] == ("bind", b"/usr", b"/usr") for op in plan["root"]):
+        return  # an image, or no isolation
+    import re
+    import shutil
+
+    variables = (os.fsdecode(entry) for entry in plan["command"]["env"])
+    path = next(entry[5:] for entry in variables if entry.startswith("PATH="))
+
+    def only_outside(name: str) -> str | None:
+        folder, name = os.path.split(name)
+        found = shutil.which(name)
+        if not found or not os.path.isabs(found) or folder not in ("", os.path.dirname(found)):
+            return None
+        real = os.path.realpath(found)
+        if os.path.dirname(found) not in path.split(":"):
+            return None if real == os.path.realpath(shutil.which(name, path=path) or "/") else found
+        return found if path == environment.PATH and not real.startswith("/usr/") else None
+
+    for match in list(re.finditer(_NAMED, complaint, re.MULTILINE))[-5:]:
+        if found := only_outside(os.fsdecode(b"".join(match.groups(b"")))):
+            yield f"{found} is on your PATH but not in the sandbox; --toolchains shows it"
+            return
+    by_path = bool(argv) and b"/" in argv[0] and argv[0] != b"/bin/sh"
+    for name in suspects if path == environment.PATH and not by_path else ():
+        if found := only_outside(name):
+            yield f"inside, {name} is the system's and not your {found}; --toolchains shows that"
+            return

@@ -1,0 +1,37 @@
+"""Resolves the host paths that a user names, where a sandbox may have planted a symlink."""
+
+from __future__ import annotations
+
+import os
+
+from nsbox.errors import PolicyError
+from nsbox.policy.model import Filesystem
+from nsbox.system.paths import Trace, trace, within
+
+
+class PlantedLinkError(PolicyError):
+    """A path that the user named passes through a link that a sandbox may have made."""
+
+
+def untrusted_folders(files: Filesystem) -> list[str]:
+    """The host folders in which an earlier sandbox may have planted links."""
+    named = [files.workspace, *(share.source for share in files.read_write)]
+    return [os.path.realpath(path) for path in named if path]
+
+
+def resolve(role: str, path: str, untrusted: list[str], writing: bool = False) -> Trace:
+    """Resolve a host path that the user named, refusing a planted link that leads elsewhere.
+
+    For `writing`, any such link is refused: it could lead to a hidden or read-only file.
+    """
+    try:
+        way = trace(path)
+    except OSError as error:
+        raise PolicyError(f"{role} {path}: {error.strerror}") from None
+    for link in way.links:
+        if any(within(link, top) and (writing or not within(way.real, top)) for top in untrusted):
+            raise PlantedLinkError(
+                f"{role} {path}: the link {link} is in a folder that sandboxes can write "
+                f"to; if you trust it, name {way.real} itself"
+            )
+    return way

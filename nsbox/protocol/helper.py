@@ -1,0 +1,98 @@
+"""Starting the supervisor and the launcher: fresh interpreters, never forks of the caller."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sys
+
+from nsbox.protocol.channel import Channel, close_all
+from nsbox.system import forks
+from nsbox.system.folders import PACKAGE
+from nsbox.system.linux.descriptors import memfd_create
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+# The helper finds its channel on descriptor 3 and keeps nothing else that the caller left open.
+_BOOT = (
+    "import os, sys; os.chdir('/'); sys.path.append(sys.argv[1]); "
+    "import nsbox; sys.path.pop(); "  # that folder may be a workspace
+    "import nsbox.system.linux.descriptors as fds; fds.close_range(4); "
+    "from nsbox.{0}.main import main; main(3)"
+)
+
+
+class Helper:
+    """A helper process and the channel to it. It ends when the channel does."""
+
+    def __init__(self, name: str, env: Mapping[str, str], wrapper: Sequence[str] = ()) -> None:
+        argv = [*wrapper, sys.executable, "-I", "-S", "-X", "utf8"]
+        argv += ["-c", _BOOT.format(name), os.path.dirname(PACKAGE)]
+        if "LD_LIBRARY_PATH" in os.environ:  # some interpreters cannot start without it
+            env = {**env, "LD_LIBRARY_PATH": os.environ["LD_LIBRARY_PATH"]}
+        with forks.lock:  # a copy of the helper's end of the channel would hide its death
+            self._spawn(name, argv, env)
+
+    def _spawn(self, name: str, argv: list[str], env: Mapping[str, str]) -> None:
+        self._log = open(memfd_create(f"nsbox-{name}"), "rb", buffering=0)  # noqa: SIM115
+        try:
+            self.channel, theirs = Channel.pair()
+        except OSError:
+            self._log.close()
+            raise
+        sources: list[int] = []
+        try:
+            # Copies above 3, because a caller with a closed stdin is given low descriptors.
+            for end in self._log, theirs:
+                sources.append(fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 4))
+            actions = [
+                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                *((os.POSIX_SPAWN_DUP2, sources[0], target) for target in (1, 2)),
+                (os.POSIX_SPAWN_DUP2, sources[1], 3),
+            ]
+            # Its own session, so that a signal to the caller's group leaves it to clean up.
+            try:
+                self.pid = os.posix_spawn(
+                    argv[0], argv, env, file_actions=actions, setsigmask=(), setsid=True
+                )
+            except NotImplementedError:  # a Python that was built for old systems
+                self.pid = os.posix_spawn(
+                    argv[0], argv, env, file_actions=actions, setsigmask=(), setpgroup=0
+                )
+        except OSError:
+            self.close()
+            raise
+        finally:
+            close_all(sources)
+            theirs.close()
+
+    def stderr_tail(self) -> str:
+        """The last line that the helper printed, which explains a crash."""
+        start = max(0, os.fstat(self._log.fileno()).st_size - 4096)
+        lines = os.pread(self._log.fileno(), 4096, start).decode(errors="replace").splitlines()
+        return lines[-1] if lines else "it was killed"
+
+    def has_exited(self) -> bool:
+        """Its channel does not show that while a fork of it holds a copy."""
+        try:
+            return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+        except ChildProcessError:  # it has been reaped
+            return True
+
+    def stop(self) -> None:
+        """Let the helper clean up and exit, and reap it."""
+        self.channel.finish()
+        try:  # noqa: SIM105
+            os.waitpid(self.pid, 0)
+        except ChildProcessError:  # the program ignores SIGCHLD, or reaps every child itself
+            pass
+
+    def close(self) -> None:
+        self.channel.close()
+        self._log.close()
+
+
+def start_launcher(wrapper: Sequence[str] = ()) -> Helper:
+    return Helper("launcher", {"LD_BIND_NOW": "1"}, wrapper)  # or each fork would bind anew

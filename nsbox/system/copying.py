@@ -1,0 +1,267 @@
+"""Copying and comparing entries between confined folders. A file loses setuid and setgid."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from nsbox.system import interrupts
+from nsbox.system.disk import RESERVE
+from nsbox.system.folder_handle import Folder, is_dir, join
+
+MODE = 0o1777
+FOLDER_MODE = MODE | stat.S_ISGID  # there it only hands down the group
+_SMALL_DISK = RESERVE  # which could never be used if that much had to stay free
+_CHUNK = 1 << 20
+
+
+class Owners(NamedTuple):
+    """For root, who can give files away: the owner `old` becomes `new`."""
+
+    old: tuple[int, int] = (-1, -1)
+    new: tuple[int, int] = (-1, -1)
+    also: Callable[[os.stat_result], bool] | None = None  # which entries of other owners do too
+
+    def of(self, info: os.stat_result) -> tuple[int, int]:
+        other = self.also is not None and info.st_uid != self.old[0] and self.also(info)
+        uid = self.new[0] if other or info.st_uid == self.old[0] else info.st_uid
+        hands_down_its_group = is_dir(info) and info.st_mode & stat.S_ISGID
+        if info.st_gid == self.old[1] or (other and not hands_down_its_group):
+            return uid, self.new[1]
+        return uid, info.st_gid
+
+
+def folder_mode(new: os.stat_result, old: os.stat_result | None, user: list[int] | None) -> int:
+    """Any chmod by root's sandbox `user` clears the setgid bit of another group's folder."""
+    kept = old.st_mode & stat.S_ISGID if old and user and new.st_gid != user[1] else 0
+    return new.st_mode & FOLDER_MODE | kept
+
+
+def can_copy(info: os.stat_result) -> bool:
+    return stat.S_IFMT(info.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO)
+
+
+def check_room(fd: int, needed: int, so_far: int = 0, use_reserve: bool = False) -> None:
+    """A job that is small, with what it has taken `so_far`, is let through on a low disk."""
+    if needed + so_far <= _CHUNK:
+        return
+    info = os.fstatvfs(fd)
+    size, free = info.f_blocks * info.f_frsize, info.f_bavail * info.f_frsize
+    reserve = 0 if use_reserve or size <= _SMALL_DISK else RESERVE
+    if size and needed > free - reserve:
+        figures = (
+            f"at least {-(-needed >> 20)}m more is needed, and the disk has {free >> 20}m free"
+        )
+        spared = f"; nsbox leaves the disk's last {RESERVE >> 20}m" if needed <= free else ""
+        raise OSError(errno.ENOSPC, figures + spared)
+
+
+def room_for(source: Folder, path: str, info: os.stat_result) -> int:
+    """What a copy takes. Blocks that were allocated but never written become holes in it."""
+    if not stat.S_ISREG(info.st_mode) or info.st_blocks * 512 <= _CHUNK:
+        return info.st_blocks * 512
+    with source.open(path) as file:
+        return sum(end - start for start, end in extents(file.fileno()))
+
+
+def extents(fd: int) -> Iterator[tuple[int, int]]:
+    """The parts that are not holes, so that a sparse terabyte costs nothing."""
+    end = 0
+    while True:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        yield start, (end := os.lseek(fd, start, os.SEEK_HOLE))
+
+
+def attributes(fd: int) -> dict[str, bytes]:
+    with suppress(OSError):  # a file system may have none
+        kept = (
+            name for name in os.listxattr(fd) if name.startswith(("user.", "system.posix_acl_"))
+        )
+        return {name: os.getxattr(fd, name) for name in kept if "user.overlay." not in name}
+    return {}
+
+
+def _copy_attributes(source: int, target: int) -> None:
+    for name, value in attributes(source).items():
+        with suppress(OSError):  # the target may have no room for it
+            os.setxattr(target, name, value)
+
+
+def _give(info: os.stat_result, owners: Owners | None, chown: Callable[[int, int], None]) -> None:
+    if owners:
+        chown(*owners.of(info))
+    elif info.st_gid != os.getegid():
+        with suppress(OSError):  # not a group of this user's
+            chown(-1, info.st_gid)
+
+
+def fill(
+    target: int, source: Folder, path: str, info: os.stat_result, owners: Owners | None
+) -> None:
+    """Make an open, empty file like a regular file of `source`."""
+    with source.open(path) as file:
+        for start, end in extents(file.fileno()):
+            os.lseek(target, start, os.SEEK_SET)
+            while start < end and (sent := os.sendfile(target, file.fileno(), start, end - start)):
+                start += sent
+        finish_file(target, file.fileno(), info, owners)
+
+
+def finish_file(target: int, source: int, info: os.stat_result, owners: Owners | None) -> None:
+    """All but the data."""
+    os.ftruncate(target, info.st_size)
+    _copy_attributes(source, target)
+    _give(info, owners, lambda uid, gid: os.fchown(target, uid, gid))
+    os.fchmod(target, info.st_mode & MODE)
+    os.utime(target, ns=(info.st_atime_ns, info.st_mtime_ns))
+
+
+def finish_folder(target: int, source: Folder, path: str, info: os.stat_result) -> None:
+    with source.dir(path) as original:
+        _copy_attributes(original, target)
+    os.fchmod(target, info.st_mode & FOLDER_MODE)
+    os.utime(target, ns=(info.st_atime_ns, info.st_mtime_ns))
+
+
+def create(
+    at: tuple[int, str],
+    source: Folder,
+    path: str,
+    info: os.stat_result,
+    owners: Owners | None,
+    sync: Callable[[int], None] | None = None,
+) -> None:
+    """Make a new entry like one of `source`. A folder is left empty and private."""
+    folder, name = at
+    if stat.S_ISREG(info.st_mode):
+        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+        try:
+            fill(fd, source, path, info, owners)
+            if sync:
+                sync(fd)
+        finally:
+            os.close(fd)
+        return
+    if is_dir(info):
+        os.mkdir(name, 0o700, dir_fd=folder)
+    elif stat.S_ISLNK(info.st_mode):
+        os.symlink(source.readlink(path), name, dir_fd=folder)
+    else:
+        os.mkfifo(name, 0o600, dir_fd=folder)
+    made = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+    try:
+        if stat.S_IFMT(os.fstat(made).st_mode) != stat.S_IFMT(info.st_mode):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+        _give(info, owners, lambda u, g: os.chown(name, u, g, dir_fd=folder, follow_symlinks=False))
+        if stat.S_ISFIFO(info.st_mode):
+            os.chmod(f"/proc/self/fd/{made}", info.st_mode & MODE)
+        times = info.st_atime_ns, info.st_mtime_ns
+        os.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
+    finally:
+        os.close(made)
+
+
+def same(one: Folder, other: Folder, path: str, a: os.stat_result, b: os.stat_result) -> bool:
+    """Whether two entries that are not folders have one type, mode and content."""
+    if (a.st_mode ^ b.st_mode) & (0o170000 | MODE) or a.st_size != b.st_size:
+        return False
+    if stat.S_ISLNK(a.st_mode):
+        return one.readlink(path) == other.readlink(path)
+    if not stat.S_ISREG(a.st_mode):
+        return True
+    with one.open(path) as left, other.open(path) as right:
+        fds = left.fileno(), right.fileno()
+        return attributes(fds[0]) == attributes(fds[1]) and all(
+            os.pread(fds[0], min(_CHUNK, end - at), at)
+            == os.pread(fds[1], min(_CHUNK, end - at), at)
+            for start, end in {*extents(fds[0]), *extents(fds[1])}
+            for at in range(start, end, _CHUNK)
+        )
+
+
+class Comparer:
+    """Like `same`, but a pair of files is read once however many names they have."""
+
+    def __init__(self, one: Folder, other: Folder) -> None:
+        self._sides = one, other
+        self._known: dict[tuple[int, ...], bool] = {}
+
+    def same(self, path: str, a: os.stat_result, b: os.stat_result) -> bool:
+        key = a.st_ino, b.st_dev, b.st_ino, b.st_size, b.st_mtime_ns, b.st_mode
+        if key not in self._known:
+            self._known[key] = same(*self._sides, path, a, b)
+        return self._known[key]
+
+
+class TreeCopy:
+    """Copies trees from one folder to another, keeping hard links and skipping what it cannot."""
+
+    is_interruptible = False
+
+    def __init__(self, source: Folder, target: Folder, owners: Owners | None) -> None:
+        self._source, self._target, self._owners = source, target, owners
+        self._first_names: dict[tuple[int, int], str] = {}
+        self.inodes: dict[str, tuple[int, int]] = {}  # of each copy and its original, by path
+        self.folders: dict[str, tuple[int, int]] = {}  # the inode and mode of each original
+        self.size = 0
+
+    def copy(self, old: str, new: str, info: os.stat_result, empty: Collection[str] = ()) -> None:
+        """`new` is created unless it is "", the target itself. Folders in `empty` are left so."""
+        pending, folders = [(old, new, info)], []
+        while pending:
+            if self.is_interruptible:
+                interrupts.check()
+            old, new, info = pending.pop()
+            try:
+                children = self._source.entries(old) if is_dir(info) and old not in empty else {}
+                if new and can_copy(info):
+                    self._entry(old, new, info)
+            except FileNotFoundError:
+                continue
+            except PermissionError:
+                if info.st_uid == os.geteuid():  # the caller's own, which `overriding` can read
+                    raise
+                with self._target.parent(new) as (folder, name), suppress(FileNotFoundError):
+                    os.unlink(name, dir_fd=folder)
+                continue
+            folders += [(old, new, info)] if is_dir(info) else []
+            pending += [(join(old, name), join(new, name), children[name]) for name in children]
+        for old, new, info in reversed(folders):
+            self.folders[new] = info.st_ino, info.st_mode & FOLDER_MODE
+            with self._target.dir(new) as fd:
+                finish_folder(fd, self._source, old, info)
+                self.size += os.fstat(fd).st_blocks * 512 if new else 0
+
+    def copy_whole(self, old: str, new: str, info: os.stat_result) -> None:
+        """Like `copy`, but after a crash `new` is either complete or not there."""
+        draft, known = f"draft-{os.urandom(8).hex()}", len(self._first_names)
+        self.copy(old, draft, info)
+        with self._target.parent(new) as (folder, name):
+            os.rename(draft, name, src_dir_fd=self._target.fd, dst_dir_fd=folder)
+        for key in list(islice(reversed(self._first_names), len(self._first_names) - known)):
+            self._first_names[key] = new + self._first_names[key].removeprefix(draft)
+
+    def _entry(self, old: str, new: str, info: os.stat_result) -> None:
+        key = info.st_dev, info.st_ino
+        with self._target.parent(new) as (folder, name):
+            if first := self._first_names.get(key):
+                self._target.link(first, folder, name)
+            else:
+                check_room(folder, room_for(self._source, old, info), self.size)
+                create((folder, name), self._source, old, info, self._owners)
+            made = os.lstat(name, dir_fd=folder)
+        self.inodes[new] = made.st_ino, info.st_ino
+        if not first and not is_dir(info):
+            self.size += made.st_blocks * 512
+            if info.st_nlink > 1:
+                self._first_names[key] = new

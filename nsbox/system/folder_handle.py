@@ -1,0 +1,230 @@
+"""Access to everything below one folder, by relative path, without following any link."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO, Self
+
+from nsbox.system.linux.paths import READ_SAFELY, birth_time, open_beneath, open_exact, open_regular
+
+_LIST = os.O_RDONLY | os.O_DIRECTORY
+ABSENT = errno.ENOENT, errno.ENOTDIR, errno.ELOOP
+_REUSES = 64  # of a folder's descriptor, after which it is checked that the path still leads there
+_SHORT_PATH = 1024  # characters that fit into the kernel's 4096 bytes, whichever they are
+
+
+def join(parent: str, name: str) -> str:
+    return f"{parent}/{name}" if parent else name
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """From the parent up to "", the top."""
+    while path:
+        yield (path := path.rpartition("/")[0])
+
+
+def is_dir(info: os.stat_result | None) -> bool:
+    return info is not None and stat.S_ISDIR(info.st_mode)
+
+
+def is_roots_secret(info: os.stat_result) -> bool:
+    """Whether an entry of root's would give its owner more than a way to change it."""
+    if stat.S_ISDIR(info.st_mode):
+        public = stat.S_IROTH | stat.S_IXOTH
+    elif stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode):
+        public = stat.S_IROTH
+    else:
+        public = stat.S_IROTH | stat.S_IWOTH
+    return info.st_uid == 0 and info.st_mode & public != public
+
+
+class Folder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.fd = open_exact(os.fsencode(path), os.O_PATH | os.O_DIRECTORY)
+        self._cursor: Cursor | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        os.close(self.fd)
+
+    @contextmanager
+    def reusing(self) -> Iterator[None]:
+        """For a pass that changes nothing: siblings are found through one descriptor."""
+        self._cursor = cursor = Cursor(self)
+        try:
+            yield
+        finally:
+            self._cursor = None
+            cursor.close()
+
+    @contextmanager
+    def dir(self, path: str, flags: int = _LIST) -> Iterator[int]:
+        fd = open_beneath(self.fd, os.fsencode(path), flags)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+    @contextmanager
+    def parent(self, path: str) -> Iterator[tuple[int, str]]:
+        above, _, name = path.rpartition("/")
+        with self.dir(above, os.O_PATH | os.O_DIRECTORY) as fd:
+            yield fd, name
+
+    def stat(self, path: str) -> os.stat_result | None:
+        """None if it is not there, or can only be reached through a link."""
+        try:
+            if self._cursor and _is_usual(path):
+                folder, name = self._cursor.find(path)
+                return None if folder is None else os.lstat(name, dir_fd=folder)
+            fd = open_beneath(self.fd, os.fsencode(path), os.O_PATH | os.O_NOFOLLOW)
+        except OSError as error:
+            if error.errno in ABSENT:
+                return None
+            raise
+        try:
+            return os.fstat(fd)
+        finally:
+            os.close(fd)
+
+    def descriptor(self, path: str) -> int:
+        """For reading, of an entry of any kind but a link."""
+        if self._cursor and _is_usual(path):
+            folder, name = self._cursor.find(path)
+            if folder is not None:
+                return os.open(name, READ_SAFELY | os.O_NOFOLLOW, dir_fd=folder)
+        return open_beneath(self.fd, os.fsencode(path), READ_SAFELY)
+
+    def entries(self, path: str) -> dict[str, os.stat_result]:
+        found = {}
+        with self.dir(path) as fd:
+            for name in sorted(os.listdir(fd)):
+                try:
+                    found[name] = os.lstat(name, dir_fd=fd)
+                except FileNotFoundError:
+                    continue
+        return found
+
+    def subfolders(self, path: str) -> list[str]:
+        """Their names. Most file systems tell them without a look at each entry."""
+        with self.dir(path) as fd, os.scandir(fd) as entries:
+            return sorted(entry.name for entry in entries if entry.is_dir(follow_symlinks=False))
+
+    def born(self, path: str) -> int:
+        with self.dir(path, os.O_PATH) as fd:
+            return birth_time(fd)
+
+    def open(self, path: str) -> BinaryIO:
+        """A regular file."""
+        return open(open_regular(self.fd, os.fsencode(path)), "rb", buffering=0)
+
+    def read(self, path: str, limit: int) -> bytes:
+        with self.open(path) as file:
+            return file.read(limit)
+
+    def readlink(self, path: str) -> str:
+        with self.parent(path) as (fd, name):
+            return os.readlink(name, dir_fd=fd)
+
+    def link(self, path: str, folder: int, name: str) -> None:
+        """Give an entry one more name, in any folder."""
+        with self.parent(path) as (fd, old_name):
+            os.link(old_name, name, src_dir_fd=fd, dst_dir_fd=folder, follow_symlinks=False)
+
+    def attribute(self, path: str, name: str) -> bytes | None:
+        """An extended attribute of a folder or a regular file."""
+        fd = self.descriptor(path)
+        try:
+            return os.getxattr(fd, name)
+        except OSError as error:
+            if error.errno in (errno.ENODATA, errno.EOPNOTSUPP):
+                return None
+            raise
+        finally:
+            os.close(fd)
+
+
+class Cursor:
+    """Keeps the folder of the last path open, as the next path is usually in the same one."""
+
+    def __init__(self, top: Folder) -> None:
+        self._top, self._path, self._uses_left = top, "", 0
+        self._fd: int | None = None
+
+    def find(self, path: str) -> tuple[int | None, str]:
+        """The folder, valid until the next call, and the name in it. None if there is no folder."""
+        above, _, name = path.rpartition("/")
+        if name == "..":
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV), path)
+        if above != self._path or not self._uses_left:
+            self.close()
+            try:
+                self._fd = open_beneath(
+                    self._top.fd, os.fsencode(above), os.O_PATH | os.O_DIRECTORY
+                )
+            except OSError as error:
+                if error.errno not in ABSENT:
+                    raise
+            self._path, self._uses_left = above, _REUSES
+        self._uses_left -= 1
+        return self._fd, name
+
+    def close(self) -> None:
+        fd, self._fd, self._uses_left = self._fd, None, 0
+        if fd is not None:
+            os.close(fd)
+
+
+def _is_usual(path: str) -> bool:
+    """Whether it ends in a name, and is not too long to be opened in one piece."""
+    return 0 < len(path) < _SHORT_PATH and path[-1] not in "/."
+
+
+def identity(path: str) -> list[int]:
+    """Tells a folder from a later one of the same name, which may get the same inode."""
+    with Folder(path) as folder:
+        return [os.fstat(folder.fd).st_ino, folder.born("")]
+
+
+def remove_tree(path: str) -> None:
+    """However deep or closed: each folder is moved up to the top before it is emptied."""
+    try:
+        top = open_exact(os.fsencode(path), _LIST)
+    except FileNotFoundError:
+        return
+    try:
+        while names := os.listdir(top):
+            for name in names:
+                _remove_entry(top, name)
+    finally:
+        os.close(top)
+    os.rmdir(path)
+
+
+def _remove_entry(top: int, name: str) -> None:
+    if _unlink_or_unlock(top, name):
+        return
+    inner = open_beneath(top, os.fsencode(name), _LIST)
+    try:
+        for child in os.listdir(inner):
+            if not _unlink_or_unlock(inner, child):
+                os.rename(child, os.urandom(8).hex(), src_dir_fd=inner, dst_dir_fd=top)
+    finally:
+        os.close(inner)
+    os.rmdir(name, dir_fd=top)
+
+
+def _unlink_or_unlock(folder: int, name: str) -> bool:
+    try:
+        os.unlink(name, dir_fd=folder)
+    except IsADirectoryError:
+        os.chmod(name, 0o700, dir_fd=folder)
+        return False
+    return True

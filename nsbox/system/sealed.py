@@ -1,0 +1,48 @@
+"""Files in the state folder that no sandbox can forge, though one may be able to write there.
+
+Each file's digest is in the user's kernel keyring, whose system calls are always blocked. Without a
+keyring or a state folder nothing is kept.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from contextlib import suppress
+
+from nsbox.errors import SetupError
+from nsbox.system import folders, state
+from nsbox.system.digest import sha256
+from nsbox.system.linux.calls import syscall
+from nsbox.system.linux.paths import read_regular
+
+_THREADS_KEYRING, _USERS_KEYRING = -1, -4
+_SEARCH, _READ = 10, 11
+_DIGEST_SIZE = 32
+_LARGEST = 16 << 20
+
+
+def load(name: str) -> bytes | None:
+    """What `store` was last given by this user, if it is still there."""
+    with suppress(OSError, SetupError):
+        # Linked to the thread, or a service with a keyring of its own could not read it.
+        key = syscall("keyctl", _SEARCH, _USERS_KEYRING, b"user", _key(name), _THREADS_KEYRING)
+        digest = ctypes.create_string_buffer(_DIGEST_SIZE)
+        syscall("keyctl", _READ, key, digest, _DIGEST_SIZE)
+        path = os.path.realpath(state.path_of("cache")) + f"/{name}"
+        if sha256(content := read_regular(os.fsencode(path), _LARGEST)).digest() == digest.raw:
+            return content
+    return None
+
+
+def store(name: str, content: bytes) -> None:
+    with suppress(OSError, SetupError):
+        if any(map(os.path.isdir, folders.state()[:1])):  # with --no-audit there may be none
+            digest = sha256(content).digest()
+            syscall("add_key", b"user", _key(name), digest, _DIGEST_SIZE, _USERS_KEYRING)
+            if not os.path.islink(state.path_of("cache")):  # which a sandbox may have planted
+                state.write(f"{state.folder('cache')}/{name}", content)
+
+
+def _key(name: str) -> bytes:
+    return f"nsbox:{name}".encode()

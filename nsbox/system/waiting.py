@@ -1,0 +1,70 @@
+"""Waits for other processes. Each has an end, and says after a second what it waits for."""
+
+from __future__ import annotations
+
+import fcntl
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from nsbox.errors import SetupError
+from nsbox.system import interrupts, notices
+
+if TYPE_CHECKING:
+    from _typeshed import FileDescriptorLike
+
+EXPLAIN_AFTER = 1.0  # seconds
+PATIENCE = 600.0  # for a process that seems to be at work, perhaps on a very large folder
+PATIENCE_IF_STOPPED = 30.0
+_PAUSE = 0.01
+
+
+def pause() -> None:
+    """Sleep briefly, for a random time, so that two rivals do not keep trying in step."""
+    interrupts.allowed(time.sleep, random.SystemRandom().uniform(0, 2 * _PAUSE))
+
+
+def is_stopped(pid: int | None) -> bool:
+    """Whether Ctrl-Z or a debugger holds that process."""
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b") ")[2].startswith((b"T", b"t"))
+    return False
+
+
+class Wait:
+    """Call `pause` between the attempts at something that another process holds."""
+
+    def __init__(self, doing: str, say: Callable[[str], None] = notices.log) -> None:
+        """`doing` completes "another nsbox, which is ..."."""
+        self._doing, self._say, self._has_said = doing, say, False
+        self._began = self._seen_running = time.monotonic()
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
+
+    def pause(self, holder: int | None = None) -> None:
+        """Raises SetupError when it has waited long enough. `holder` is a pid, if one is known."""
+        now = time.monotonic()
+        if not (stopped := is_stopped(holder)):
+            self._seen_running = now
+        who = f"another nsbox (process {holder})" if holder else "another nsbox"
+        what = f"{who}, which {'was stopped while' if stopped else 'is'} {self._doing}"
+        if self.elapsed > PATIENCE or now > self._seen_running + PATIENCE_IF_STOPPED:
+            remedy = f"; `kill -CONT {holder}` lets it go on" if stopped else ""
+            raise SetupError(f"gave up after {self.elapsed:.0f}s of waiting for {what}{remedy}")
+        if self.elapsed > EXPLAIN_AFTER and not self._has_said:
+            self._has_said = True
+            self._say(f"waiting for {what}")
+        pause()
+
+
+def flock(file: FileDescriptorLike, operation: int, doing: str) -> None:
+    """`fcntl.flock`, as a `Wait`."""
+    wait = Wait(doing)
+    while True:
+        with suppress(BlockingIOError):
+            return fcntl.flock(file, operation | fcntl.LOCK_NB)
+        wait.pause()

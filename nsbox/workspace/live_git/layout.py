@@ -1,0 +1,104 @@
+"""Where a git folder and its workspace lie, on the host and in the sandbox."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from nsbox.git import dirs
+from nsbox.plan.binds import WORKSPACE
+from nsbox.system.linux.paths import read_regular
+from nsbox.system.paths import rebase, within
+
+OWN = "/.nsbox-git"  # in the sandbox
+
+
+class Layout(NamedTuple):
+    git: str
+    git_dest: str
+    workspace: str
+    workspace_dest: str
+    lent: dict[str, str]  # by repository below `git`: where its objects are shown, read-only
+    ids: list[int]  # of the workspace's owner, then of the sandbox user as it sees itself
+
+    @property
+    def is_outside(self) -> bool:
+        return not within(self.git, self.workspace)
+
+    def on_host(self, path: str) -> str | None:
+        """What an absolute path in the sandbox leads to, if it is in either folder."""
+        path = os.path.normpath(path)
+        if within(path, self.git_dest) and not within(path, self.workspace_dest):
+            return rebase(path, self.git_dest, self.git)
+        return in_workspace(path, self.workspace)
+
+    @property
+    def mount_point(self) -> str | None:
+        """The workspace's, below `git`. Some people keep their worktrees in a bare repository."""
+        return dirs.below(self.workspace_dest, self.git_dest)
+
+    def lent_at(self, repository: str) -> str | None:
+        """Of a git folder in the workspace all is shown, and of another only the objects."""
+        if self.is_outside:
+            return self.lent.get(repository)
+        return os.path.normpath(os.path.join(self.lent[""], repository))
+
+    def lender(self, objects: str) -> str | None:
+        """The host's repository whose objects the sandbox has at that path."""
+        above, name = os.path.split(os.path.normpath(objects))
+        if name != "objects" or not above.isprintable():
+            return None
+        for repository, lent in self.lent.items():
+            top = os.path.normpath(os.path.join(self.git, repository))
+            for shown in lent, os.path.normpath(os.path.join(self.git_dest, repository)), top:
+                if above == shown or (within(above, shown) and not self.is_outside):
+                    return rebase(above, shown, top)
+        return None
+
+    def in_sandbox(self, path: str) -> str:
+        return rebase(path, self.workspace, self.workspace_dest)
+
+
+def in_workspace(path: str, workspace: str) -> str | None:
+    """The host's name for a path in the workspace, however it is spelled."""
+    for top in workspace, WORKSPACE:
+        if within(path, top):
+            return rebase(path, top, workspace)
+    return None
+
+
+def read(path: str) -> bytes | None:
+    """A small file at a path without links."""
+    try:
+        return read_regular(os.fsencode(path), 1 << 20)
+    except (OSError, ValueError):
+        return None
+
+
+def target_of(pointer: bytes | None) -> str | None:
+    """What a `.git` file says."""
+    text = dirs.line(pointer)
+    return text[8:] if text.startswith("gitdir: ") and text[8:] and text.isprintable() else None
+
+
+def pointing_back(checkout: str, tree: str) -> str | None:
+    """The repository of this git folder, if that names `tree` as its working tree.
+
+    Anyone can write a `.git` file, but only someone who may change the repository can do this.
+    """
+
+    def named(text: str | None) -> str | None:
+        return os.path.realpath(os.path.join(checkout, text)) if text and "\0" not in text else None
+
+    if read(f"{checkout}/HEAD") is None:
+        return None
+    if (common := read(f"{checkout}/commondir")) is None:
+        top = named(dirs.setting(read(f"{checkout}/config"), "core.worktree"))
+        return checkout if top == tree else None
+    above = os.path.dirname(checkout)
+    repository = os.path.dirname(above)
+    is_linked = os.path.basename(above) == "worktrees" and named(dirs.line(common)) == repository
+    # Only its folder: a sandbox could replace the file itself by a link to another's.
+    back = dirs.line(read(f"{checkout}/gitdir"))
+    is_ours = os.path.basename(back) == ".git" and named(os.path.dirname(back)) == tree
+    return repository if is_linked and is_ours else None

@@ -1,0 +1,161 @@
+"""Copying new objects from one repository to another, each checked against its name."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from nsbox.git import dirs
+from nsbox.system.folder_handle import join
+from nsbox.workspace.live_git.layout import Layout
+from nsbox.workspace.live_git.side import BusyError, Draft, RefusedError, Side, write_all
+
+ALTERNATES = "objects/info/alternates"
+_CHUNK = 1 << 20
+_LOOSE = re.compile(r"[0-9a-f]{2}/(?:[0-9a-f]{38}|[0-9a-f]{62})")
+_PACK = re.compile(r"([\w-]+-[0-9a-f]{40,64})\.idx", re.ASCII)
+_LFS = re.compile(r"([0-9a-f]{2})/([0-9a-f]{2})/(\1\2[0-9a-f]{60})")
+
+
+def algorithm_of(side: Side, repository: str) -> str:
+    named = dirs.setting(side.get(join(repository, "config")), "extensions.objectformat")
+    return "sha256" if named == "sha256" else "sha1"
+
+
+def take_over(lines: list[str], layouts: list[Layout], target: Side, to: str) -> list[str]:
+    """Copy what a clone of a repository borrows, as its paths are the sandbox's.
+
+    `lines` are those of its `alternates`. Returns the ones that name something else.
+    """
+    others = []
+    for line in lines:
+        lender = next(filter(None, (layout.lender(line) for layout in layouts)), None)
+        if lender is None:
+            others.append(line)
+            continue
+        # No hard links: a sandbox may be able to write to the clone.
+        with suppress(FileNotFoundError), Side(lender) as source:
+            objects = Objects(source, "", target, to, "")
+            objects.is_trusted = True
+            objects.copy()
+    return others
+
+
+def alternates(side: Side, repository: str) -> list[str]:
+    text = os.fsdecode(side.get(join(repository, ALTERNATES)) or b"")
+    return [line for line in text.split("\n") if line and not line.startswith("#")]
+
+
+class Objects:
+    """Nothing is ever replaced or removed."""
+
+    def __init__(self, source: Side, origin: str, target: Side, to: str, algorithm: str) -> None:
+        self._source, self._origin, self._target, self._to = source, origin, target, to
+        self._algorithm = algorithm
+        self._stamps: dict[str, object] = {}
+        self._done: set[str] = set()
+        self.is_trusted = False  # the source is the host's
+
+    def copy(self) -> list[str]:
+        """Returns why some were left out. Loose ones first: if one goes, a pack has it by then."""
+        refused, source = [], self._source
+        top = join(self._origin, "objects")
+        folders = [f"objects/{name}" for name in source.names(top) if len(name) == 2]
+        lfs = join(self._origin, "lfs/objects")
+        folders += [p[len(self._origin) :].lstrip("/") for p, is_dir in source.walk(lfs) if is_dir]
+        for folder in [*folders, "objects/pack"]:
+            stamp = source.stamp(path := join(self._origin, folder))
+            if stamp == self._stamps.get(folder):
+                continue
+            for name in source.names(path):
+                if (each := f"{folder}/{name}") not in self._done:
+                    try:
+                        self._copy(each)
+                    except FileNotFoundError:
+                        self._check_gone(each)
+                        continue
+                    except RefusedError as error:
+                        refused.append(str(error))
+                    self._done.add(each)
+            self._stamps[folder] = stamp
+        return refused
+
+    def _copy(self, path: str) -> None:
+        if self._target.stat(join(self._to, path)):
+            return
+        name = path.partition("objects/")[2]
+        if path.startswith("lfs/"):
+            if found := _LFS.fullmatch(name):
+                self._copy_large_file(path, found[3])
+        elif _LOOSE.fullmatch(name):
+            self._copy_loose(path, name.replace("/", ""))
+        elif name.startswith("pack/") and (found := _PACK.fullmatch(name[5:])):
+            self._copy_pack(f"objects/pack/{found[1]}")
+
+    def _check_gone(self, path: str) -> None:
+        """`git gc` may have removed it, or the target's folder for it. Then look again."""
+        is_there = self._source.stat(join(self._origin, path))
+        if path.endswith(".idx") and is_there:  # git ignores one without its pack
+            return
+        if is_there or path.endswith(".idx"):
+            raise BusyError(path)
+
+    @contextmanager
+    def _drafted(self, path: str, folder: str) -> Iterator[tuple[Draft, int]]:
+        """A copy that the sandbox cannot change any more, and a way to read it."""
+        with self._source.open(join(self._origin, path)) as file:
+            left = os.fstat(file.fileno()).st_size
+            with self._target.draft(join(self._to, folder), left) as draft:
+                while left and (sent := os.sendfile(draft.fd, file.fileno(), None, left)):
+                    left -= sent
+                with open(draft.reader(), "rb") as copy:
+                    yield draft, copy.fileno()
+
+    def _copy_loose(self, path: str, id: str) -> None:
+        with self._drafted(path, "objects") as (draft, fd):
+            if not (self.is_trusted or self._id_of_loose(fd) == id):
+                raise RefusedError(f"the object {id} is damaged")
+            draft.name(join(self._to, path))
+
+    def _id_of_loose(self, fd: int) -> str | None:
+        stream, made = zlib.decompressobj(), hashlib.new(self._algorithm, usedforsecurity=False)
+        try:
+            while not stream.eof:
+                chunk = stream.unconsumed_tail or os.read(fd, _CHUNK)
+                made.update(part := stream.decompress(chunk, _CHUNK))
+                if not (chunk or part):
+                    return None
+        except zlib.error:
+            return None
+        return None if stream.unused_data or os.read(fd, 1) else made.hexdigest()
+
+    def _copy_large_file(self, path: str, id: str) -> None:
+        with self._drafted(path, "lfs/objects") as (draft, fd):
+            made = hashlib.sha256()
+            while chunk := os.read(fd, _CHUNK):
+                made.update(chunk)
+            if made.hexdigest() != id:
+                raise RefusedError(f"the large file {id} is damaged")
+            draft.name(join(self._to, path))
+
+    def _copy_pack(self, path: str) -> None:
+        with self._drafted(f"{path}.pack", "objects/pack") as (draft, fd):
+            if self.is_trusted:
+                new, index = path, self._source.get(join(self._origin, f"{path}.idx")) or b""
+            else:
+                from nsbox.workspace.live_git.packs import Pack
+
+                checksum, index = Pack(fd, self._algorithm).index()
+                new = f"objects/pack/pack-{checksum}"
+            draft.name(join(self._to, f"{new}.pack"))
+        # In a partial clone, this tells git that what the pack refers to may be missing.
+        promised = self._source.stat(join(self._origin, f"{path}.promisor"))
+        beside = {"promisor": b"", "idx": index} if promised else {"idx": index}
+        for ending, data in beside.items():
+            with self._target.draft(join(self._to, "objects/pack"), len(data)) as draft:
+                write_all(draft.fd, data)
+                draft.name(join(self._to, f"{new}.{ending}"))

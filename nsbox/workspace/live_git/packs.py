@@ -1,0 +1,191 @@
+"""Indexing a pack that a sandbox wrote.
+
+Git believes an index that says which object lies where, and prefers a newer pack. So a forged one
+could stand in for any object of the host's, and the index is made anew from the pack's content.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+from nsbox.git import index
+from nsbox.workspace.live_git.side import RefusedError
+
+_KINDS = {1: b"commit", 2: b"tree", 3: b"blob", 4: b"tag"}
+_OFFSET_DELTA, _ID_DELTA = 6, 7
+_CHUNK = 1 << 20
+_MOST_HELD = 1 << 30  # git makes no delta of a file over half of this
+# Deltas can describe any amount of data. Real packs grow up to some hundred times.
+_GROWTH, _ALLOWANCE = 2000, 4 << 30
+_LARGE_OFFSET = 1 << 31
+
+
+class _Entry(NamedTuple):
+    offset: int
+    data: int  # where its compressed part starts
+    kind: int
+    size: int
+    crc: int
+
+
+class Pack:
+    def __init__(self, fd: int, algorithm: str) -> None:
+        self._fd = fd
+        self._hash = partial(getattr(hashlib, algorithm), usedforsecurity=False)
+        self._id_size = self._hash(b"").digest_size
+        self._end = os.fstat(fd).st_size - self._id_size
+        self._left = _ALLOWANCE + _GROWTH * self._end
+        self._after = 0  # the end of the stream that was inflated last
+        self._deltas: dict[int | bytes, list[_Entry]] = defaultdict(list)  # by their base
+        self._found: list[tuple[bytes, _Entry]] = []
+
+    def index(self) -> tuple[str, bytes]:
+        """The pack's checksum, which is its name, and its index."""
+        checksum = self._hash(b"")
+        for chunk in self._raw(0, self._end):
+            checksum.update(chunk)
+        head = os.pread(self._fd, 12, 0)
+        if head[:8] != b"PACK\0\0\0\2" or checksum.digest() != os.pread(self._fd, 32, self._end):
+            raise RefusedError("a pack is damaged")
+        try:
+            self._scan(int.from_bytes(head[8:]))
+            for id, entry in list(self._found):
+                if id in self._deltas or entry.offset in self._deltas:
+                    self._resolve(id, entry)
+        except (zlib.error, LookupError, OverflowError) as error:
+            raise RefusedError("a pack is damaged") from error
+        if self._deltas:
+            raise RefusedError("a pack is incomplete")
+        return checksum.hexdigest(), self._listing(checksum.digest())
+
+    def _raw(self, start: int, end: int) -> Iterator[bytes]:
+        for at in range(start, end, _CHUNK):
+            yield os.pread(self._fd, min(_CHUNK, end - at), at)
+
+    def _inflate(self, at: int, size: int) -> Iterator[bytes]:
+        stream, wanted, total = zlib.decompressobj(), min(size + 128, _CHUNK), 0
+        while not stream.eof:
+            if not (chunk := stream.unconsumed_tail):
+                chunk = os.pread(self._fd, wanted, at)
+                at, wanted = at + len(chunk), min(2 * wanted, _CHUNK)
+            part = stream.decompress(chunk, _CHUNK)
+            if not (chunk or part) or (total := total + len(part)) > size:
+                raise zlib.error
+            yield part
+        if total != size:
+            raise zlib.error
+        self._after = at - len(stream.unused_data)
+
+    def _scan(self, count: int) -> None:
+        offset = 12
+        for _ in range(count):
+            head = os.pread(self._fd, 64, offset)
+            kind, size, at = head[0] >> 4 & 7, head[0] & 15, 1
+            if head[0] & 0x80:
+                more, at = _size(head, 1)
+                size |= more << 4
+            base: int | bytes | None = None
+            if kind == _OFFSET_DELTA:
+                distance, at = index.offset_number(head, at)
+                base = offset - distance
+            elif kind == _ID_DELTA:
+                base, at = head[at : at + self._id_size], at + self._id_size
+            id = self._hash(b"%s %d\0" % (_KINDS[kind], size) if base is None else b"")
+            for part in self._inflate(offset + at, size):
+                id.update(part)
+            crc = 0
+            for chunk in self._raw(offset, self._after):
+                crc = zlib.crc32(chunk, crc)
+            entry, offset = _Entry(offset, offset + at, kind, size, crc), self._after
+            if base is None:
+                self._found.append((id.digest(), entry))
+            else:
+                self._deltas[base].append(entry)
+        if offset != self._end:
+            raise zlib.error
+
+    def _content(self, entry: _Entry) -> bytes:
+        if entry.size > _MOST_HELD // 2:
+            raise RefusedError("a pack has too large a delta")
+        return b"".join(self._inflate(entry.data, entry.size))
+
+    def _resolve(self, id: bytes, root: _Entry) -> None:
+        """Depth first, holding only the bases that further deltas need."""
+        kind = _KINDS[root.kind]
+        stack = [(self._content(root), self._children(id, root))]
+        held = root.size
+        while stack:
+            base, waiting = stack[-1]
+            entry = waiting.pop() if waiting else None
+            content = self._patch(base, self._content(entry), _MOST_HELD - held) if entry else b""
+            if not waiting:
+                held -= len(stack.pop()[0])
+            if entry:
+                made = self._hash(b"%s %d\0" % (kind, len(content)))
+                made.update(content)
+                self._found.append((made.digest(), entry))
+                if children := self._children(made.digest(), entry):
+                    stack.append((content, children))
+                    held += len(content)
+
+    def _children(self, id: bytes, entry: _Entry) -> list[_Entry]:
+        return self._deltas.pop(id, []) + self._deltas.pop(entry.offset, [])
+
+    def _patch(self, base: bytes, delta: bytes, room: int) -> bytes:
+        base_size, at = _size(delta, 0)
+        size, at = _size(delta, at)
+        self._left -= size
+        if size > room or self._left < 0:
+            raise RefusedError("a pack has too large a delta")
+        content, source = bytearray(), memoryview(base)
+        while at < len(delta) and len(content) <= size:
+            order, at = delta[at], at + 1
+            if order & 0x80:  # a copy, whose bits say which bytes of its start and length follow
+                fields = 0
+                for shift in _SHIFTS[order & 0x7F]:
+                    fields, at = fields | delta[at] << shift, at + 1
+                start, length = fields & 0xFFFFFFFF, fields >> 32 or 0x10000
+                part = source[start : start + length]
+            else:
+                part, length, at = memoryview(delta)[at : at + order], order, at + order
+            if not 0 < length == len(part):
+                raise zlib.error
+            content += part
+        if (base_size, size) != (len(base), len(content)):
+            raise zlib.error
+        return bytes(content)
+
+    def _listing(self, checksum: bytes) -> bytes:
+        found, counts = sorted(self._found), [0] * 256
+        offsets, large = [], list[bytes]()
+        for id, entry in found:
+            counts[id[0]] += 1
+            if entry.offset < _LARGE_OFFSET:
+                offsets.append(entry.offset.to_bytes(4))
+            else:
+                offsets.append((_LARGE_OFFSET + len(large)).to_bytes(4))
+                large.append(entry.offset.to_bytes(8))
+        parts = [b"\xfftOc\0\0\0\2", *(count.to_bytes(4) for count in accumulate(counts))]
+        parts += [id for id, _ in found] + [entry.crc.to_bytes(4) for _, entry in found]
+        body = b"".join([*parts, *offsets, *large, checksum])
+        return body + bytes(self._hash(body).digest())
+
+
+_SHIFTS = [[8 * bit for bit in range(7) if order >> bit & 1] for order in range(128)]
+
+
+def _size(data: bytes, at: int) -> tuple[int, int]:
+    """Git's other variable-length number, low bits first, and where it ends."""
+    number = 0
+    for shift in range(0, 63, 7):
+        number, at = number | (data[at] & 0x7F) << shift, at + 1
+        if data[at - 1] < 0x80:
+            return number, at
+    raise OverflowError

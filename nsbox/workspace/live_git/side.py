@@ -1,0 +1,277 @@
+"""Reading and writing a folder of git's as git would, without following any link."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from nsbox.system import state
+from nsbox.system.disk import RESERVE
+from nsbox.system.folder_handle import ABSENT, Folder, ancestors, is_dir, join, remove_tree
+from nsbox.system.linux.paths import READ_SAFELY, open_beneath
+
+Owner = tuple[int, int] | None  # whose new files are, if not the caller's
+LARGEST = 1 << 28
+_SMALL = 1 << 16
+_MOST_ENTRIES = 1 << 20
+_TICK = 20_000_000  # ns. A change within this of the last one may leave the same times.
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_UNWRITABLE = 0o444  # git's own lock files are writable, so this tells those that a kill has left
+
+
+class BusyError(Exception):
+    """Git holds a lock, or has changed the file since it was read."""
+
+
+class RefusedError(Exception):
+    """What the sandbox wrote is not fit for the host."""
+
+
+class Side(Folder):
+    def __init__(self, path: str, owner: Owner = None) -> None:
+        super().__init__(path)
+        self.owner = owner
+        self.is_unseen = False  # no git can be at work in it, so nothing needs a lock
+        self._mode = stat.S_IMODE(os.fstat(self.fd).st_mode)  # a shared repository's, too
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+    def get(self, path: str) -> bytes | None:
+        """None unless it is a regular file."""
+        return self.dated(path)[0]
+
+    def dated(self, path: str) -> tuple[bytes | None, int]:
+        """With its mtime."""
+        try:
+            fd = open_beneath(self.fd, os.fsencode(path), READ_SAFELY)
+        except OSError as error:
+            if error.errno in (*ABSENT, errno.ENXIO):
+                return None, 0
+            raise
+        try:
+            info = os.fstat(fd)
+            if not stat.S_ISREG(info.st_mode):
+                return None, 0
+            if info.st_size > LARGEST:
+                raise RefusedError(f"{path} is too large")
+            return os.read(fd, info.st_size), info.st_mtime_ns
+        finally:
+            os.close(fd)
+
+    def names(self, path: str) -> dict[str, bool]:
+        """Each entry, and whether it is a folder."""
+        try:
+            with self.dir(path) as fd, os.scandir(fd) as entries:
+                return {entry.name: entry.is_dir(follow_symlinks=False) for entry in entries}
+        except OSError as error:
+            if error.errno in ABSENT:
+                return {}
+            raise
+
+    def walk(self, top: str) -> Iterator[tuple[str, bool]]:
+        """The same for all below `top`. A folder comes before it is entered."""
+        pending, left = [top], _MOST_ENTRIES
+        while pending:
+            folder = pending.pop()
+            for name, is_folder in self.names(folder).items():
+                if (left := left - 1) < 0:
+                    raise RefusedError(f"{top} has too many files")
+                yield (path := join(folder, name)), is_folder
+                if is_folder:
+                    pending.append(path)
+
+    def files(self, top: str) -> list[str]:
+        return [path for path, is_folder in self.walk(top) if not is_folder]
+
+    def stamp(self, path: str) -> object:
+        """Equal to an earlier one only if nothing has changed. It opens nothing."""
+        try:
+            info = os.lstat(path or ".", dir_fd=self.fd)
+        except OSError:
+            return None
+        if abs(time.time_ns() - info.st_ctime_ns) < _TICK:
+            return object()
+        return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+
+    def make_folder(self, path: str) -> None:
+        if is_dir(self.stat(path)):
+            return
+        self.make_folder(path.rpartition("/")[0])
+        with self.parent(path) as (folder, name), suppress(FileExistsError):
+            os.mkdir(name, dir_fd=folder)
+            with self.dir(path) as fd:
+                self._give(fd, self._mode)
+
+    def _give(self, fd: int, mode: int) -> None:
+        if self.owner:
+            os.fchown(fd, *self.owner)
+        os.fchmod(fd, mode)
+
+    def _create(self, path: str, flags: int, mode: int) -> int:
+        above = path.rpartition("/")[0]
+        self.make_folder(above)
+        with self.parent(path) as (folder, name):
+            return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode, dir_fd=folder)
+
+    def put(self, path: str, data: bytes, mtime: int = 0, executable: bool = False) -> None:
+        """Where no git reads or writes meanwhile."""
+        self.unlink(path)
+        with open(self._create(path, _CREATE, 0o600), "wb") as file:
+            file.write(data)
+            file.flush()
+            self._give(file.fileno(), self._mode & (0o777 if executable else 0o666))
+            if mtime:
+                os.utime(file.fileno(), ns=(mtime, mtime))
+
+    def symlink(self, path: str, target: str) -> None:
+        self.unlink(path)
+        self.make_folder(path.rpartition("/")[0])
+        with self.parent(path) as (folder, name):
+            os.symlink(target, name, dir_fd=folder)
+            if self.owner:
+                os.chown(name, *self.owner, dir_fd=folder, follow_symlinks=False)
+
+    def append(self, path: str, data: bytes) -> None:
+        self.need_room(len(data))
+        is_new = not self.stat(path)
+        with open(self._create(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "wb") as file:
+            if is_new:
+                self._give(file.fileno(), self._mode & 0o666)
+            file.write(data)
+
+    def unlink(self, path: str) -> None:
+        if self.stat(path):
+            with suppress(FileNotFoundError), self.parent(path) as (folder, name):
+                os.unlink(name, dir_fd=folder)
+
+    def remove(self, path: str) -> None:
+        """Whatever it is."""
+        if is_dir(self.stat(path)):
+            remove_tree(os.path.join(self.path, path))
+        else:
+            self.unlink(path)
+
+    def prune(self, path: str, top: str) -> None:
+        """Remove the empty folders from `path` up to, but without, `top`."""
+        with suppress(OSError):
+            for each in path, *ancestors(path):
+                if len(each) <= len(top):
+                    break
+                with self.parent(each) as (folder, name):
+                    os.rmdir(name, dir_fd=folder)
+
+    @contextmanager
+    def locked(self, path: str) -> Iterator[Lock]:
+        try:
+            fd = self._create(f"{path}.lock", _CREATE, _UNWRITABLE)
+        except (FileExistsError, FileNotFoundError):  # the latter as git removes empty folders
+            raise BusyError(f"{path}.lock") from None
+        lock = Lock(self, path, fd)
+        try:
+            yield lock
+        finally:
+            os.close(fd)
+            if lock.is_held:
+                self.unlink(f"{path}.lock")
+
+    def swap(self, path: str, old: bytes | None, new: bytes | None, mtime: int = 0) -> None:
+        """Replace or remove a file under git's lock, if it still holds `old`."""
+        if self.is_unseen and new is not None:
+            self.put(path, new, mtime)
+        elif old != new:
+            with self.locked(path) as lock:
+                if self.get(path) != old:
+                    raise BusyError(path)
+                if new is None:
+                    self.unlink(path)
+                else:
+                    lock.commit(new, mtime)
+
+    def break_own_locks(self) -> None:
+        """Those that nsbox held when it was killed."""
+        pending = [""]
+        while pending:
+            for name, is_folder in self.names(folder := pending.pop()).items():
+                path = join(folder, name)
+                if is_folder and (name != "objects" or "refs" in folder.split("/")):
+                    pending.append(path)
+                info = self.stat(path) if name.endswith(".lock") else None
+                if info and stat.S_ISREG(info.st_mode) and not info.st_mode & 0o222:
+                    self.unlink(path)
+
+    def need_room(self, size: int) -> None:
+        """A sparse file costs the sandbox nothing, and its copy must not fill the disk."""
+        disk = os.fstatvfs(self.fd) if size > _SMALL else None
+        if disk and disk.f_blocks and disk.f_bavail * disk.f_frsize < RESERVE + size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.path)
+
+    @contextmanager
+    def draft(self, folder: str, size: int) -> Iterator[Draft]:
+        """A file that is only named once it has been checked."""
+        self.need_room(size)
+        self.make_folder(folder)
+        with self.dir(folder) as above:
+            name = None
+            if (fd := state.nameless_file(above)) is None:
+                name = f"tmp_obj_{os.urandom(6).hex()}"  # which `git gc` clears away after a kill
+                fd = os.open(name, _CREATE, 0o600, dir_fd=above)
+            try:
+                self._give(fd, self._mode & 0o444 | stat.S_IRUSR)
+                yield Draft(self, fd)
+            finally:
+                os.close(fd)
+                if name:
+                    os.unlink(name, dir_fd=above)
+
+
+class Lock:
+    def __init__(self, side: Side, path: str, fd: int) -> None:
+        self._side, self._path, self._fd = side, path, fd
+        self.is_held = True
+
+    def commit(self, data: bytes, mtime: int = 0) -> None:
+        side = self._side
+        side.need_room(len(data))
+        write_all(self._fd, data)
+        if side.owner:
+            os.fchown(self._fd, *side.owner)
+        os.fchmod(self._fd, side._mode & _UNWRITABLE)
+        if mtime:
+            os.utime(self._fd, ns=(mtime, mtime))
+        with side.parent(self._path) as (folder, name):
+            os.rename(f"{name}.lock", name, src_dir_fd=folder, dst_dir_fd=folder)
+        self.is_held = False
+        os.fchmod(self._fd, side._mode & 0o666)
+
+
+class Draft:
+    def __init__(self, side: Side, fd: int) -> None:
+        self._side, self.fd = side, fd
+
+    def reader(self) -> int:
+        return os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY)
+
+    def name(self, path: str) -> None:
+        """An existing file stays as it is."""
+        self._side.make_folder(path.rpartition("/")[0])
+        with self._side.parent(path) as (folder, name), suppress(FileExistsError):
+            os.link(f"/proc/self/fd/{self.fd}", name, dst_dir_fd=folder)
+
+
+def write_all(fd: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(fd, view) :]
+
+
+def owner_of(path: str) -> Owner:
+    """Root gives what it writes in a folder to that folder's owner."""
+    if os.geteuid():
+        return None
+    info = os.lstat(path)
+    return info.st_uid, info.st_gid

@@ -1,0 +1,80 @@
+"""Refs in the reftable format, which cross as a whole: tables never change, only their list."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Callable
+
+from nsbox.git import tables
+from nsbox.workspace.live_git.checkout import Changes, Checkout, digest
+from nsbox.workspace.live_git.side import BusyError, Side
+
+_TABLE = re.compile(r"[\w-]{1,200}\.(?:ref|log)", re.ASCII)
+
+
+class Tables:
+    def __init__(self, checkout: Checkout, rescue: Callable[[str], None]) -> None:
+        """`rescue` keeps the sandbox's commits, and tells the user why."""
+        self._checkout, self._sides, self._rescue = checkout, checkout.sides, rescue
+        self._path = checkout.at(tables.LIST)
+        self._theirs: bytes | None = None
+        self._ours: bytes | None = None
+
+    def _changed(self) -> list[bool]:
+        base = self._sides.base.get(self._path)
+        return [data is not None and digest(data) != base for data in (self._theirs, self._ours)]
+
+    def look(self) -> Changes:
+        sides = self._sides
+        sides.watched.add(self._path)
+        self._theirs, self._ours = sides.host.get(self._path), sides.inside.get(self._path)
+        return Changes.of("HEAD", *self._changed())
+
+    def push(self) -> None:
+        checkout, (theirs_changed, ours_changed) = self._checkout, self._changed()
+        if not ours_changed or self._ours is None:
+            return
+        if not checkout.is_own and checkout.path != checkout.repository:
+            return
+        if theirs_changed and self._theirs != self._ours:
+            self._rescue(f"both the host and the sandbox changed refs in {checkout.shown('')}")
+        elif self._copy(self._sides.inside, self._sides.host, self._theirs, self._ours):
+            self._theirs = self._ours
+        else:
+            checkout.refuse(tables.LIST)
+            return
+        self._sides.remember(self._path, digest(self._ours))
+
+    def pull(self) -> None:
+        if self._changed() == [True, False] and self._theirs is not None:
+            self._copy(self._sides.host, self._sides.inside, self._ours, self._theirs)
+            self._sides.remember(self._path, digest(self._theirs))
+
+    def _copy(self, source: Side, target: Side, old: bytes | None, new: bytes) -> bool:
+        """False if it is damaged. Git clears away the tables that are no longer listed."""
+        names = new.decode("latin-1").split("\n")
+        if names.pop() or not all(map(_TABLE.fullmatch, names)):
+            return False
+        if old == new:
+            return True
+        with target.locked(self._path) as lock:
+            if target.get(self._path) != old:
+                raise BusyError(self._path)
+            for path in (self._checkout.at(f"reftable/{name}") for name in names):
+                if target.stat(path):
+                    continue
+                if (table := source.get(path)) is None and source.get(self._path) != new:
+                    raise BusyError(path)
+                if not (table and _is_whole(table)):
+                    return False
+                target.need_room(len(table))
+                target.put(path, table)
+            lock.commit(new)
+        return True
+
+
+def _is_whole(table: bytes) -> bool:
+    footer = table[-72:] if table[4:5] == b"\2" else table[-68:]
+    is_repeated = table.startswith(b"REFT") and footer.startswith(table[:24])
+    return is_repeated and zlib.crc32(footer[:-4]) == int.from_bytes(footer[-4:])

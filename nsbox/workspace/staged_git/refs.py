@@ -1,0 +1,103 @@
+"""Reading a repository's refs, as they are on the host or as a journal leaves them."""
+
+from __future__ import annotations
+
+import os
+import re
+from functools import cache
+from typing import TYPE_CHECKING
+
+from nsbox.git import dirs
+from nsbox.git import tables as git_tables
+from nsbox.system.folder_handle import join
+
+if TYPE_CHECKING:
+    from nsbox.workspace.staged_git.journal import Journal, Read
+
+ID = r"(?:[0-9a-f]{64}|[0-9a-f]{40})"
+_PACKED = re.compile(rf"(?m)^({ID}) (refs/.+)$")
+_TABLE = re.compile(r"[\w.-]{1,200}\.ref", re.ASCII)
+_LOGGED = re.compile(rf"(?m)^({ID}) ({ID}) [^\t\n]*\t?(.*)$")
+_MALFORMED = re.compile(r"[\0- \x7f~^:?*\[\\]|\.\.|@\{|/[./]|\.lock(/|$)|[./]$")
+
+
+def is_valid(name: str) -> bool:
+    fits = len(name) < 1000 and all(len(part) <= 250 for part in os.fsencode(name).split(b"/"))
+    return name.startswith("refs/") and fits and not _MALFORMED.search(name)
+
+
+class Refs:
+    def __init__(self, repository: str, read: Read) -> None:
+        self._repository, self._read = repository, read
+        self.packed = cache(self._packed)
+
+    def _packed(self, checkout: str) -> dict[str, str]:
+        """Those that have no file of their own."""
+        text = os.fsdecode(self._read(join(checkout, "packed-refs")) or b"")
+        found = {name: id for id, name in _PACKED.findall(text)}
+        tables = dirs.line(self._read(join(checkout, git_tables.LIST))).split()
+        for table in dict.fromkeys(filter(_TABLE.fullmatch, tables)):  # oldest first
+            found.update(git_tables.refs(self._read(join(checkout, f"reftable/{table}")) or b""))
+        return found
+
+    def id_of(self, name: str) -> str | None:
+        if not is_valid(name):
+            return None
+        loose = dirs.line(self._read(join(self._repository, name)))
+        value = loose or self.packed(self._repository).get(name, "")
+        return value if re.fullmatch(ID, value) else None
+
+    def head(self, checkout: str) -> str:
+        """A branch or an id."""
+        value = dirs.line(self._read(join(checkout, "HEAD")))
+        if value == "ref: refs/heads/.invalid":  # it is in a reftable
+            value = self.packed(checkout).get("HEAD", "")
+        return value.removeprefix("ref: ")
+
+    def branch_of(self, checkout: str) -> str | None:
+        return name if is_valid(name := self.head(checkout)) else None
+
+
+def moved(journal: Journal, repository: str) -> dict[str, str | None]:
+    """The new id of each ref that changes, or None if it is deleted. Packing one is no change."""
+    old, new = Refs(repository, journal.before), Refs(repository, journal.after)
+    changed = journal.changed[repository].values()
+    names = {place.name for place in changed if place.checkout == repository}
+    if names & {"packed-refs", git_tables.LIST}:
+        differing = old.packed(repository).items() ^ new.packed(repository).items()
+        names |= {name for name, _ in differing}
+    return {name: id for name in sorted(names) if (id := new.id_of(name)) != old.id_of(name)}
+
+
+def new_log_entries(journal: Journal, log: str) -> list[tuple[str, str, str]]:
+    """The old id, new id and message of each entry that a reflog gains."""
+    if log not in journal.written:
+        return []
+    known = set((journal.before(log) or b"").split(b"\n"))
+    added = (line for line in (journal.after(log) or b"").split(b"\n") if line not in known)
+    return _LOGGED.findall(os.fsdecode(b"\n".join(added)))
+
+
+def new_tips(journal: Journal, repository: str) -> dict[str, str]:
+    """By ref, with a branch's name made up for each stash and each detached HEAD."""
+    refs = moved(journal, repository)
+    tips = {
+        name: id
+        for name, id in refs.items()
+        if id and name.startswith(("refs/heads/", "refs/tags/"))
+    }
+    stashes = [entry[1] for entry in new_log_entries(journal, join(repository, "logs/refs/stash"))]
+    unnamed = [
+        ("stash", id) for id in dict.fromkeys([refs.get("refs/stash"), *stashes[::-1]]) if id
+    ]
+    old, new = Refs(repository, journal.before), Refs(repository, journal.after)
+    for checkout in journal.checkouts(repository):
+        if re.fullmatch(ID, head := new.head(checkout)) and head != old.head(checkout):
+            unnamed.append(("detached", head))
+    taken = {name.split("/")[2] for name in tips if name.count("/") > 1}
+    for number, (kind, id) in enumerate(unnamed, 1):
+        name = f"{kind}-{number}"
+        while name in taken:
+            name += "_"
+        tips[f"refs/heads/{name}"] = id
+    return tips

@@ -1,0 +1,143 @@
+"""Changes as a unified diff."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import BinaryIO, Protocol
+
+from nsbox.system.folder_handle import Folder
+from nsbox.text import printable
+from nsbox.workspace.store import ChangeSet
+
+_LARGEST = 1 << 20
+_GLANCE = 8 << 10  # enough to tell most binary files, which then cost little
+_MOST_BYTES, _MOST_LINES, _MOST_COMPARISONS = 16 << 20, 500_000, 30_000_000
+_CUT = "the diff is too large: from here on, changes are only named"
+
+
+class Side(Protocol):
+    """What is needed of a `Folder`."""
+
+    def stat(self, path: str) -> os.stat_result | None: ...
+
+    def readlink(self, path: str) -> str: ...
+
+    def open(self, path: str) -> BinaryIO: ...
+
+
+class _Spent(Exception):
+    pass
+
+
+@dataclass
+class _Budget:
+    """What one diff may still take, as a sandbox chooses how much there is to compare."""
+
+    bytes: int
+    lines: int
+    comparisons: int
+
+    def spend(self, bytes: int = 0, lines: int = 0, comparisons: int = 0) -> None:
+        self.bytes -= bytes
+        self.lines -= lines
+        self.comparisons -= comparisons
+        if min(self.bytes, self.lines, self.comparisons) < 0:
+            raise _Spent
+
+
+class _Matcher(difflib.SequenceMatcher[str]):
+    """Pays for each search beforehand. Sizes alone do not tell: the worst case is cubic."""
+
+    b2j: dict[str, list[int]]
+
+    def __init__(self, before: list[str], after: list[str], budget: _Budget) -> None:
+        super().__init__(None, before, after)
+        self._budget = budget
+        self._costs = [0, *accumulate(1 + len(self.b2j.get(line, ())) for line in before)]
+
+    def find_longest_match(
+        self, alo: int = 0, ahi: int | None = None, blo: int = 0, bhi: int | None = None
+    ) -> difflib.Match:
+        self._budget.spend(comparisons=self._costs[-1 if ahi is None else ahi] - self._costs[alo])
+        return super().find_longest_match(alo, ahi, blo, bhi)
+
+
+def diff(changes: ChangeSet) -> list[str]:
+    """Against the workspace as it is now."""
+    with Folder(changes.files) as stage, Folder(changes.workspace) as host:
+        return between(host, stage, [(s.path, s.kind) for s in changes.steps or () if s.kind])
+
+
+def between(old: Side, new: Side, changes: Iterable[tuple[str, str]]) -> list[str]:
+    """Each change is a path and a kind. Control characters are escaped, apart from tabs."""
+    return ["\t".join(map(printable, line.split("\t"))) for line in _entries(old, new, changes)]
+
+
+def _entries(host: Side, stage: Side, changes: Iterable[tuple[str, str]]) -> Iterator[str]:
+    budget: _Budget | None = _Budget(_MOST_BYTES, _MOST_LINES, _MOST_COMPARISONS)
+    for path, kind in changes:
+        old, new = host.stat(path), None if kind == "deleted" else stage.stat(path)
+        content: list[str] = []
+        if budget:
+            try:
+                before, after = _lines(host, path, old, budget), _lines(stage, path, new, budget)
+                if before is None or after is None:
+                    sizes = (str(info.st_size if info else 0) for info in (old, new))
+                    content = [f"binary or large: {' -> '.join(sizes)} bytes"]
+                elif content := list(_hunks(before, after, budget)):
+                    content[:0] = (
+                        f"--- a/{path}" if old else f"--- {os.devnull}",
+                        f"+++ b/{path}" if new else f"+++ {os.devnull}",
+                    )
+            except _Spent:
+                budget = None
+                yield _CUT
+        modes = [stat.filemode(info.st_mode) for info in (old, new) if info]
+        yield f"{kind} {path or '.'} ({' -> '.join(dict.fromkeys(modes))})"
+        yield from content
+
+
+def _hunks(before: list[str], after: list[str], budget: _Budget) -> Iterator[str]:
+    """Those of `difflib.unified_diff`, which takes no other matcher."""
+    for group in _Matcher(before, after, budget).get_grouped_opcodes():
+        first, last = group[0], group[-1]
+        yield f"@@ -{_span(first[1], last[2])} +{_span(first[3], last[4])} @@"
+        for tag, start, end, new_start, new_end in group:
+            yield from _marked(" " if tag == "equal" else "-", before[start:end])
+            if tag != "equal":
+                yield from _marked("+", after[new_start:new_end])
+
+
+def _span(start: int, end: int) -> str:
+    return str(end) if end - start == 1 else f"{start + (end > start)},{end - start}"
+
+
+def _marked(mark: str, lines: list[str]) -> Iterator[str]:
+    for line in lines:
+        yield mark + line.removesuffix("\n")
+        if not line.endswith("\n"):
+            yield "\\ No newline at end of file"
+
+
+def _lines(side: Side, path: str, info: os.stat_result | None, budget: _Budget) -> list[str] | None:
+    if info and stat.S_ISLNK(info.st_mode):
+        budget.spend(bytes=info.st_size, lines=1)
+        return [f"link to {side.readlink(path)}\n"]
+    if not info or not stat.S_ISREG(info.st_mode):
+        return []
+    if info.st_size > _LARGEST:
+        return None
+    with side.open(path) as file:
+        if b"\0" not in (content := file.read(_GLANCE)):
+            content += file.read(_LARGEST - _GLANCE)
+    budget.spend(bytes=len(content))
+    if b"\0" in content:
+        return None
+    budget.spend(lines=content.count(b"\n"))
+    *whole, rest = os.fsdecode(content).split("\n")
+    return [f"{line}\n" for line in whole] + ([rest] if rest else [])
