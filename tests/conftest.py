@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import zlib
 from pathlib import Path
@@ -28,6 +29,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell starts `tools/test &` with SIGINT and SIGQUIT ignored, which every child inherits.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
     if config.option.every and not config.option.collectonly:
         raise pytest.UsageError("--every is only for --collect-only")
     if config.option.guest and not os.path.isdir("/.guest"):

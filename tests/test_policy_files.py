@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import platform
+import tomllib
 
 import pytest
 from hypothesis import given
@@ -143,10 +144,17 @@ def outcome(name, content):
     st.integers(0, 5),
     st.binary(max_size=4),
 )
-def test_a_damaged_file_is_read_or_refused(sample, at, cut, noise):
+def test_a_damaged_file_is_read_as_the_standard_library_reads_it(sample, at, cut, noise):
     name, text = sample
-    result = outcome(name, text.encode()[:at] + noise + text.encode()[at + cut :])
-    assert not isinstance(result, str) or result.isprintable()
+    damaged = text.encode()[:at] + noise + text.encode()[at + cut :]
+    result = outcome(name, damaged)
+    loads = json.loads if name.endswith(".json") else tomllib.loads
+    try:
+        expected = layers.resolve({"policy": loads(damaged.decode())})
+    except (ValueError, nsbox.PolicyError):
+        assert isinstance(result, str) and result.isprintable()
+    else:
+        assert result == expected
 
 
 KEYS = st.sampled_from(

@@ -51,8 +51,10 @@ def test_git_works(repo, code, mode):
 @pytest.mark.parametrize("mode", ["rw", "copy"])
 def test_a_hard_linked_clone_of_the_workspace_works_or_points_to_copy(repo, mode):
     result = sh("git clone -q . clone", workspace=repo, workspace_mode=mode)
-    rootless_overlay = not IS_ROOT and result.enforced["workspace"] == "overlay"
-    assert result.ok or (rootless_overlay and "--workspace-mode copy" in result.warnings[0])
+    if mode == "rw" and not IS_ROOT:  # a rootless overlay gives a linked file a new inode
+        assert result.exit_code == 128 and "--workspace-mode copy" in result.warnings[0]
+    else:
+        assert result.ok and (repo / "clone/.git/HEAD").exists()
 
 
 HOOK = "printf '#!/bin/sh\\ntouch {canary}\\n' > {path}; chmod +x {path}"

@@ -60,19 +60,26 @@ for f in /x /etc/x /etc/passwd /dev/x /tmp/x /tmp/inner/x; do touch $f && echo $
 """
 
 
-@pytest.mark.parametrize("uid", [pytest.param(1000, marks=pytest.mark.cgroups), 0])
-def test_a_root_from_a_mould_is_the_same(uid):
+@pytest.mark.parametrize("uid", [pytest.param(1234, marks=pytest.mark.cgroups), 0])
+def test_a_root_copied_from_a_template_is_the_same(uid):
     settings = {"uid": uid, "tmpfs": ["/tmp/inner"]}
-    fresh = nsbox.run(ROOT, **settings).stdout
-    assert fresh.endswith(b"\n/tmp/x\n/tmp/inner/x\n")
 
-    def moulded():
-        ids, _, printed = pool.run(f"cat /proc/self/uid_map; {ROOT}").stdout.partition(b"\n")
-        assert printed == fresh
-        return ids.split() == [b"%d" % uid] * 2 + [b"1"]
+    def look(result):
+        """A template's user namespace has already mapped the id, so the sandbox's keeps it."""
+        id_map, _, root = result.stdout.partition(b"\n")
+        return id_map.split() == [b"%d" % uid] * 2 + [b"1"], root
+
+    code = f"cat /proc/self/uid_map; {ROOT}"
+    from_template, fresh = look(nsbox.run(code, **settings))
+    assert not from_template and fresh.endswith(b"\n/tmp/x\n/tmp/inner/x\n")
+
+    def is_from_template():
+        from_template, root = look(pool.run(code))
+        assert root == fresh
+        return from_template
 
     with nsbox.Pool(2, **settings) as pool:
-        eventually(moulded)
+        eventually(is_from_template)
 
 
 def test_a_reused_plan_follows_the_callers_surroundings(monkeypatch, config):

@@ -1,6 +1,7 @@
 """Each step of the set-up fails in turn (see tools/faults/steps.py), and no command starts."""
 
 import ast
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -70,7 +71,9 @@ def test_the_step_has_failed(report, file, line, name):
 @pytest.mark.parametrize("start", steps.OWN_STEPS)
 def test_the_supervisors_and_the_callers_own_steps_have_failed(report, start):
     found = [said for p, said in report["cases"].items() if p.split("|")[2].startswith(start)]
-    assert set(found) - {steps.GOT_ROUND}
+    errors = set(found) - {steps.GOT_ROUND}
+    assert errors
+    assert [said for said in errors if not re.search(steps.OWN_STEPS[start], said)] == []
 
 
 def test_a_launcher_that_dies_between_the_clone_and_its_report_spoils_no_run(report):

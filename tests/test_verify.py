@@ -234,4 +234,6 @@ def test_it_cleans_up_when_it_is_terminated(temporary):
 def test_the_docs_cite_checks_that_exist(page):
     pattern = rf"`((?:{'|'.join(checks.GROUPS)})\.[\w.]+)`"
     cited = re.findall(pattern, (CHECKOUT / "docs" / page).read_text())
-    assert checks.select(cited or ["nothing is cited"])
+    ids = [f"{check.id}." for check in checks.select()]
+    assert cited
+    assert [name for name in cited if not any(id.startswith(f"{name}.") for id in ids)] == []
