@@ -90,7 +90,8 @@ def test_level_0_has_no_isolation_but_a_timeout_and_a_record(config, state):
 def test_level_0_ends_with_its_caller(config):
     config("allow_level_0 = true", system=True)
     sleeper = Sleeper()
-    code = f"from nsbox.system import folders; folders.SYSTEM_CONFIG = {folders.SYSTEM_CONFIG!r}; "
+    code = "import nsbox; from nsbox.system import folders; "
+    code += f"folders.SYSTEM_CONFIG = {folders.SYSTEM_CONFIG!r}; "
     code += f"nsbox.run('setsid {sleeper.code} & wait', **{LEVEL_0})"
     with subprocess.Popen([sys.executable, "-c", code]) as caller:
         sleeper.wait()

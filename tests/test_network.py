@@ -393,7 +393,7 @@ def test_the_gateways_death_ends_the_sandbox_and_the_next_gets_a_new_one(lab):
 
 def test_the_gateway_has_no_privileges_and_keeps_nothing_of_a_sandbox(lab):
     lab.output("true", **ORIGIN)
-    (pid,) = lab.call(helpers, "network")
+    (pid,) = lab.call(helpers, "gateway")
     gateway = psutil.Process(pid)
     with open(f"/proc/{pid}/status") as file:
         status = dict(line.split()[:2] for line in file if len(line.split()) > 1)

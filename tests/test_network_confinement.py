@@ -72,7 +72,7 @@ def test_the_real_processes_are_confined(lab):
         lines = Path(f"/proc/{pid}/status").read_text().splitlines()
         return dict(line.split()[:2] for line in lines if len(line.split()) > 1)
 
-    for name in "network", "network.resolver":
+    for name in "gateway", "gateway.resolver":
         (found,) = map(status, lab.call(helpers, name))
         assert int(found["Seccomp_filters:"]) == int(status("self")["Seccomp_filters:"]) + 1
         assert (int(found["CapEff:"], 16), found["NoNewPrivs:"]) == (0, "1")

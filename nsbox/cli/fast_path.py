@@ -12,7 +12,7 @@ _REPEATED = {"--approve": "approve", "-p": "policy", "--policy": "policy"}
 
 
 def parse(words: list[str]) -> dict[str, Any] | None:
-    """The arguments for `running.execute`, or None for anything that click had better see."""
+    """The arguments for `run_command.execute`, or None for anything that click has to see."""
     switches = {flag: (name, True) for flag, name in _SWITCHES.items()}
     single, repeated = dict(_SINGLE), dict(_REPEATED)
     for each in SETTINGS.values():

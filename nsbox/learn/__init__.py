@@ -1,5 +1,5 @@
 """`nsbox learn`: a least-privilege policy from one run of a trusted command.
 
-`lesson` sets the run up, `calls` has its filter, `uses` collects what `supervisor.recorder` and the
-gateway report, and `draft` makes a policy of that.
+`traced_run` sets the run up, `trace_filter` has its filter, `observations` collects what
+`supervisor.syscall_tracer` and the gateway report, and `policy_builder` makes a policy of that.
 """

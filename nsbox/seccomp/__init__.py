@@ -1,7 +1,7 @@
 """System call filters.
 
-`rules` has them as data, `foreign` reads Docker's, `chain` picks those of a policy, `probes` says
-which refusals skip the supervisor, `compiler` makes BPF, and `names` knows the calls' numbers.
+`rules` has them as data, `probes` says which refusals skip the supervisor, `compiler` makes BPF,
+and `names` knows the calls' numbers. `nsbox.plan.syscall_filters` picks the filters of a policy.
 """
 
 # Compiled filters hold this number where each launch puts a secret one (see launcher/command.py).

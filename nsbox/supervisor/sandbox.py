@@ -47,7 +47,7 @@ _YIELD = 0.001
 
 
 class Box:
-    """What both kinds of sandbox do. `single.Single` and `lasting.Lasting` fill in the rest."""
+    """What both kinds of sandbox do. The subclasses in `oneshot` and `persistent` do the rest."""
 
     def __init__(
         self,

@@ -137,7 +137,7 @@ def settings():
 def vocabulary():
     codes = [f"{cause} is {status}, {code}" for cause, (status, code) in endings.ENDINGS.items()]
     return {
-        "statuses": part(typing.get_args(endings.Status)),
+        "statuses": part(typing.get_args(typing.get_type_hints(nsbox.Result)["status"])),
         "endings": part(codes),
         "audit events": part(log.EVENTS),
     }

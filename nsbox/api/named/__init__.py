@@ -1,5 +1,5 @@
 """Sandboxes that have a name, and outlive the `nsbox start` that made them.
 
-Each has a `keeper`: a process that is its caller, and takes requests on a socket in the state
-folder, which no sandbox can see. `remote` sends those requests. `survey` finds what is running.
+Each has a `server`: a process that is its caller, and takes requests on a socket in the state
+directory, which no sandbox can see. `client` sends those requests. `discovery` finds what runs.
 """

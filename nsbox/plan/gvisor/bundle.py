@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 TOP = "/dev/runsc"
 PROGRAM, STATE, CLOSED = f"{TOP}/runsc", f"{TOP}/state", f"{TOP}/closed"
 LOBBY = f"{CLOSED}/lobby"
-VIEW = f"{STATE}/view"  # the warden's copy of the planned root, for the gofer to serve
-DOOR = f"{STATE}/door"  # has a socket to the warden, if the guest's streams are a terminal
+VIEW = f"{STATE}/view"  # the shim's copy of the planned root, for the gofer to serve
+DOOR = f"{STATE}/door"  # has a socket to the shim, if the guest's streams are a terminal
 INSIDE = "/sandbox"
 
 

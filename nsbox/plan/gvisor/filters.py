@@ -12,7 +12,7 @@ from nsbox.seccomp.compiler import Chain
 from nsbox.seccomp.rules import Condition, Filter, Rule, errno_of
 from nsbox.system.linux.calls import MACHINE
 
-# With these the warden and runsc build their namespaces, and the sentry traces the command.
+# With these the shim and runsc build their namespaces, and the sentry traces the command.
 _NEEDED = {
     *("clone", "unshare", "ptrace", "mount", "umount2", "pivot_root", "chroot"),
     *("fsopen", "fsconfig", "fsmount", "open_tree", "move_mount"),

@@ -41,21 +41,21 @@ _syscall.restype, _syscall.argtypes = ctypes.c_long, [ctypes.c_void_p] * 7
 def main() -> None:
     terminal = os.isatty(0)
     if terminal:
-        warden = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-        warden.connect("/door/socket")
+        shim = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        shim.connect("/door/socket")
     else:
-        warden = _socket.socket(fileno=os.dup(0))
+        shim = _socket.socket(fileno=os.dup(0))
     try:
-        stderr_tail = _serve(warden, terminal)
+        stderr_tail = _serve(shim, terminal)
     except Exception as error:
         stderr_tail = f"failed\0run the command\x000\0{error}".encode(errors="replace")
     _send(-1, signal.SIGKILL)
-    warden.send(stderr_tail)
-    while warden.recv(64):  # runsc's end must not come before the warden has heard
+    shim.send(stderr_tail)
+    while shim.recv(64):  # runsc's end must not come before the shim has heard
         pass
 
 
-def _serve(warden: _socket.socket, terminal: bool) -> bytes:
+def _serve(shim: _socket.socket, terminal: bool) -> bytes:
     for fd in 1, 2:  # runsc's log, which the command could open again through /proc/1
         os.dup2(0, fd)
     # The command's files are user 0's. With other real and saved ids, it cannot signal this one.
@@ -67,8 +67,8 @@ def _serve(warden: _socket.socket, terminal: bool) -> bytes:
     children = _libc.signalfd(-1, struct.pack("Q120x", 1 << signal.SIGCHLD - 1), os.O_CLOEXEC)
     _give_away(f"{_ROOT}/dev")
     mending = _needs_mending()
-    warden.send(b"ready")
-    _, ((_, _, rights),), _, _ = warden.recvmsg(16, 256, _socket.MSG_CMSG_CLOEXEC)
+    shim.send(b"ready")
+    _, ((_, _, rights),), _, _ = shim.recvmsg(16, 256, _socket.MSG_CMSG_CLOEXEC)
     letter, *pipes = memoryview(rights).cast("i")
     command = _Command(marshal.loads(os.pread(letter, os.fstat(letter).st_size, 0)), mending)
     line, theirs = _socket.socketpair()
@@ -80,7 +80,7 @@ def _serve(warden: _socket.socket, terminal: bool) -> bytes:
     if mending and _ptrace(_SEIZE, pid, 0, _FOLLOW_AND_HEAR):
         raise OSError(ctypes.get_errno(), "cannot trace the command")
     line.send(b"!")
-    status = _attend(warden, children, pid, terminal, mending)
+    status = _attend(shim, children, pid, terminal, mending)
     failure = b"" if os.WIFSIGNALED(status) else line.recv(4096)
     return failure or b"ended\0%d" % status
 
@@ -97,13 +97,13 @@ def _give_away(folder: str) -> None:
     os.chown(folder, 1, -1)
 
 
-def _attend(warden: _socket.socket, children: int, pid: int, terminal: bool, mending: bool) -> int:
+def _attend(shim: _socket.socket, children: int, pid: int, terminal: bool, mending: bool) -> int:
     """Returns the command's wait status."""
     busy = False
     while True:
-        ready = select.select([warden.fileno(), children], [], [], 0 if busy else None)[0]
-        if warden.fileno() in ready:
-            number, reach = warden.recv(64).split()
+        ready = select.select([shim.fileno(), children], [], [], 0 if busy else None)[0]
+        if shim.fileno() in ready:
+            number, reach = shim.recv(64).split()
             _forward(int(number), reach, pid, terminal)
         if children in ready:
             os.read(children, 128)
@@ -114,7 +114,7 @@ def _attend(warden: _socket.socket, children: int, pid: int, terminal: bool, men
         if stopped and mending:
             stopped = _resume(child, status >> 16, os.WSTOPSIG(status))
         if stopped and child == pid and terminal:
-            warden.send(b"stopped")
+            shim.send(b"stopped")
 
 
 def _forward(number: int, reach: bytes, pid: int, terminal: bool) -> None:

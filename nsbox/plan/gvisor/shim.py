@@ -159,7 +159,7 @@ class _Gvisor:
                 self._forward(*struct.unpack_from("I4xi", os.read(signals, 128)))
 
     def _forward(self, number: int, origin: int) -> None:
-        if number not in (signal.SIGCHLD, signal.SIGPIPE):  # which are the warden's own
+        if number not in (signal.SIGCHLD, signal.SIGPIPE):  # which are the shim's own
             reach = b"group" if number in _TO_GROUP else b"process"
             try:  # noqa: SIM105
                 self._guest.send(b"%d %s" % (number, b"job" if origin == _SI_KERNEL else reach))
