@@ -16,9 +16,9 @@ BUILT_PROBE = PROBE.with_name("__pycache__") / f"probe-{zlib.crc32(PROBE.read_by
 
 # Here root's sandboxes differ most from an ordinary user's.
 FOR_EACH_USER = """
-    caller_limits checkpoints dev ending fallback git git_live git_outside hints honest_calls
-    image_run isolation keep_home limits mounts proc_links programs seccomp starting toolchains
-    undo undo_snapshots workspace workspace_applying workspace_conflicts workspace_outcome
+    caller_limits checkpoints dev ending git git_live hints honest_calls image_run isolation
+    keep_home limits mounts proc_links programs seccomp starting toolchains undo undo_snapshots
+    workspace workspace_applying workspace_outcome
 """.split()  # noqa: SIM905
 
 

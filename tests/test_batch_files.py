@@ -301,7 +301,9 @@ def test_memory_does_not_grow_with_the_number_of_jobs(here):
     assert resume(8000) - resume(1000) < 3000  # KiB; the further ids alone take 6,800
 
 
-@pytest.mark.parametrize("shared", [False, True], ids=["empty", "-w"])
+@pytest.mark.parametrize(
+    "shared", [pytest.param(False, marks=pytest.mark.slow), True], ids=["empty", "-w"]
+)
 def test_jobs_leave_no_descriptors_behind(shared, workspace):
     kinds = [
         {"command": "cat", "input": "text"},

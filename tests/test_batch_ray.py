@@ -21,6 +21,7 @@ def _ray():
 
 
 @pytest.mark.root
+@pytest.mark.slow
 @pytest.mark.usefixtures("_ray")
 def test_two_nodes_of_which_one_is_lost(tmp_path):
     need_program("ip")

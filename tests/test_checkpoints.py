@@ -69,7 +69,7 @@ def random_step(rng):
 
 
 @both_modes
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_any_history_equals_the_same_on_plain_copies(workspace, tmp_path, mode, seed):
     rng, marks = random.Random(seed), {}
     outside("mkdir x y; echo 1 > x/x; echo 2 > x/y; echo 3 > y/z; echo 4 > z", cwd=workspace)

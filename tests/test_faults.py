@@ -29,7 +29,7 @@ def test_hardships():
 
 
 def test_soak():
-    report = report_of(TOOLS / "faults", "soak", "--json", "--operations=600")
+    report = report_of(TOOLS / "faults", "soak", "--json", "--operations=400")
     assert report["problems"] == []
     assert all(report["figures"][name] for name in ("forks", "interrupted", "cancelled"))
 

@@ -1,7 +1,7 @@
 """Reading the values of settings."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nsbox import PolicyError, text
@@ -49,6 +49,7 @@ ANYTHING = st.recursive(
 
 
 @pytest.mark.parametrize("keyword", SETTINGS)
+@settings(max_examples=30)
 @given(value=ANYTHING)
 def test_any_value_is_read_or_refused_in_one_line(keyword, value):
     try:

@@ -173,7 +173,7 @@ def test_a_sparse_file_stays_sparse_and_a_socket_is_left_out(workspace, mode):
     assert (info.st_size, info.st_blocks < 100) == ((100 << 30) + 2, True)
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_a_tree_too_deep_to_open_is_kept_and_can_be_dropped(workspace, state):
     code = "import os\nfor _ in range(3000): os.mkdir('d'); os.chdir('d')"
     result = nsbox.run(["python3", "-c", code], workspace=workspace)
@@ -326,12 +326,13 @@ nsbox.run(sys.argv[2], workspace=sys.argv[3], check=True)
 
 
 @pytest.mark.once
-def test_a_kill_at_any_point_of_applying_loses_nothing(tmp_path, state):
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_kill_at_any_point_of_applying_loses_nothing(tmp_path, state, stride):
     code = (
         "rm -r d t; echo 2 > d; mkdir t; echo 2 > t/new; ln t/new link; echo 2 > edited; ln -s d s"
     )
     expected = dict.fromkeys(["d", "t/new", "link", "edited", "s"], "2\n")
-    for point in range(1, 200):
+    for point in range(1, 200, stride):
         workspace = tmp_path / str(point)
         workspace.mkdir()
         outside("mkdir d; echo 1 > d/f; echo 1 > t; echo 1 > edited", cwd=workspace)
@@ -342,7 +343,7 @@ def test_a_kill_at_any_point_of_applying_loses_nothing(tmp_path, state):
         assert (workspace / "link").samefile(workspace / "t/new")
         if done.returncode == 0:
             break
-    assert 20 < point < 199
+    assert done.returncode == 0 and point > 20
 
 
 def test_a_full_disk_loses_nothing(workspace):
