@@ -146,6 +146,30 @@ def test_open_files(run_probe):
         nsbox.run(["true"], open_files=1 << 30)
 
 
+IN_FLIGHT = """
+import resource, socket, sys
+ours, theirs = socket.socketpair()
+socket.send_fds(ours, [b"x"], [0] * 40)
+resource.setrlimit(resource.RLIMIT_NOFILE, (20, 20))
+try:
+    socket.send_fds(ours, [b"x"], [0])
+except OSError as error:
+    print(error.strerror, flush=True)
+sys.stdin.read()
+"""
+
+
+def test_descriptors_in_flight_elsewhere_do_not_stop_a_run_with_few_open_files():
+    with nsbox.Sandbox() as box, box.spawn(["python3", "-c", IN_FLIGHT]) as sender:
+        assert sender.stdout.readline().startswith(b"Too many references")
+        assert output("ulimit -Sn; ulimit -Hn", open_files=20).split() == ["20", "20"]
+
+
+def test_open_files_are_limited_even_if_the_policy_denies_prlimit():
+    limits = output(["cat", "/proc/self/limits"], open_files=20, deny_syscalls=["prlimit64"])
+    assert "Max open files 20 20" in " ".join(limits.split())
+
+
 def test_the_timeout_kills_the_tree_and_keeps_the_output():
     sleeper = Sleeper()
     code = f"trap '' TERM; echo partial; setsid {sleeper.code} & {sleeper.code}"

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from nsbox.protocol.messages import Berth, Job
 
-_LISTENER = 3  # below any limit on open files
+_LISTENER = 3  # the lowest descriptor after the standard streams
 _MAILBOX = 8 << 20  # more than the kernel takes as arguments; only pages in use exist
 _Header = ctypes.c_void_p * 4  # the folder, the program, the arguments, the environment
 
@@ -154,7 +154,8 @@ def _confine(job: Job, berth: Berth, handles: Handles) -> None:
         if job["affinity"]:
             os.sched_setaffinity(0, job["affinity"])
         for kind, soft, hard in job["rlimits"]:
-            resource.setrlimit(kind, (soft, hard))
+            if kind != resource.RLIMIT_NOFILE:  # see _limit_open_files
+                resource.setrlimit(kind, (soft, hard))
     if job["isolated"]:
         with step("create the cgroup namespace"):
             if handles.cgroup_namespace is None:
@@ -172,9 +173,22 @@ def _confine(job: Job, berth: Berth, handles: Handles) -> None:
         labels.take(handles.proc, label, at_once=berth["task"] is not None)  # a task has no exec
 
 
+def _limit_open_files(job: Job, secret: int) -> None:
+    """Set this limit only after the listener has been sent.
+
+    sendmsg fails with ETOOMANYREFS while the user has more descriptors in flight, in all their
+    sandboxes together, than the sender may have open.
+    """
+    with step("set the resource limits"):
+        for kind, soft, hard in job["rlimits"]:
+            if kind == resource.RLIMIT_NOFILE:
+                syscall("prlimit64", 0, kind, words(soft, hard), 0, 0, secret)
+
+
 def _filter_task(job: Job, line: int, secret: int) -> None:
     """Returns once the task may start, with no descriptor but the standard streams."""
     process.close_all_but([line])
+    _limit_open_files(job, secret)
     with step("load the seccomp filter"):
         seccomp.load(with_secret(job["command"]["task_filter"], secret))
     os.read(line, 1)
@@ -195,6 +209,7 @@ def _filter_and_exec(
         with step("load the seccomp filter"):
             os.closerange(_LISTENER, _LISTENER + 1)
             handover.load(handles.supervisor, secret)
+    _limit_open_files(job, secret)
     if runtime := job["command"].get("runtime"):  # nsbox.plan.gvisor.shim, which never returns
         module: dict[str, Any] = {}
         exec(runtime["source"], module)

@@ -14,7 +14,7 @@ from nsbox.system.linux.descriptors import memfd_create
 
 Chain = tuple[Filter, ...]
 
-_LAUNCH_CALLS = "sendmsg", "read", "chdir", "execve", "write", "exit_group"
+_LAUNCH_CALLS = "sendmsg", "prlimit64", "read", "chdir", "execve", "write", "exit_group"
 _BINARY_TREE = 2
 _UNDECIDED = bpf.TRACE  # which no rule can ask for
 _UNLISTED = bpf.TRACE | 1
