@@ -29,6 +29,8 @@ def interrupt_at(step, call):
 
     def count(frame, event, argument):
         nonlocal steps
+        if (frame.f_back if event == "return" else frame).f_code.co_filename == __file__:
+            return  # in the caller's own code, where no library can keep a result from being lost
         if (steps := steps + 1) == step:
             signal.raise_signal(signal.SIGINT)
 
