@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from nsbox import text
-from nsbox.client import hints
+from nsbox.client import hints, toolchain_hints
 from nsbox.plan import base_root, network
-from nsbox.plan.toolchains import hints as toolchains_hints
 from nsbox.policy.model import SETTINGS
 from nsbox.protocol import endings, spool
 from nsbox.result import Result, Usage, Violation
@@ -118,7 +117,7 @@ def judge(
         warnings += network.hints(argv, prepared.enforced, complaint)
         warnings += _git_hints(prepared, complaint)
         warnings += base_root.hints(prepared.plan["root"], complaint)
-    warnings += toolchains_hints.hints(
+    warnings += toolchain_hints.hints(
         prepared.plan, argv, stderr if outcome["exec_status"] else complaint
     )
     warnings += settled.warnings if settled else ()
