@@ -22,7 +22,7 @@ def rounded(size: float) -> str:
     return f"{size:.0f}{unit}" if unit == "b" or size >= 100 else f"{size:.1f}{unit}"
 
 
-class ResourceMonitor(Progress):
+class ProgressBar(Progress):
     """The count comes from a thread, as the work may be waiting for another program."""
 
     def __init__(self) -> None:

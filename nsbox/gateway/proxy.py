@@ -165,7 +165,7 @@ class Connection:
             await streams.send(self._relay.outside, head)
             await self._reader.pass_body(request, self._relay.outside)
         except ConnectionError:
-            await self._relay.stderr_tail()
+            await self._relay.wait_for_answer()
             raise
         return self._relay
 

@@ -39,14 +39,14 @@ class Relay:
         try:
             await outward
         except ConnectionError:
-            await self.stderr_tail()
+            await self.wait_for_answer()
             raise
         streams.finish(self.outside)
         while not (self._inward.done() or ending.done()) and self._is_open():
             either = [self._inward, ending]
             await asyncio.wait(either, timeout=_CHECK_EVERY, return_when=asyncio.FIRST_COMPLETED)
 
-    async def stderr_tail(self) -> None:
+    async def wait_for_answer(self) -> None:
         """A server that has stopped reading may have answered first."""
         streams.finish(self.outside)
         if self._is_open():

@@ -106,8 +106,8 @@ def _keep(
             os.dup2(nothing, fd)
         starter.send((keeper.box.id, None))
         starter.close()
-        if stderr_tail := keeper.serve():
-            state.write(client.path_of(name, "ended"), stderr_tail.encode())
+        if reason := keeper.serve():
+            state.write(client.path_of(name, "ended"), reason.encode())
     finally:
         if lock is not None:
             vacate(name, lock)

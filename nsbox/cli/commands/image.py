@@ -14,7 +14,7 @@ import msgspec
 from nsbox import text
 from nsbox.cli import options
 from nsbox.cli.messages import say, show, show_json, show_table
-from nsbox.cli.progress import ResourceMonitor, rounded
+from nsbox.cli.progress import ProgressBar, rounded
 from nsbox.errors import PolicyError
 from nsbox.image_build import recipes
 from nsbox.images import drafts, importing, listing, pull, trust
@@ -125,7 +125,7 @@ def build_image(
 
     plan = recipes.read(recipe)
     plan = plan if name is None else msgspec.structs.replace(plan, name=name)
-    with ResourceMonitor() as meter:
+    with ProgressBar() as meter:
         version = build(plan, sources, force, Limits(max_size, max_files), meter)
     return _made(plan.name, version, as_json)
 
@@ -147,7 +147,7 @@ def import_image(
 
     A container image is an OCI layout or what `docker save` writes. SOURCE can be -, for stdin.
     """
-    with ResourceMonitor() as meter:
+    with ProgressBar() as meter:
         version = importing.import_image(source, name, tag, Limits(max_size, max_files), meter)
     return _made(name, version, as_json)
 
@@ -171,7 +171,7 @@ def pull_image(
     name = pull.default_name(reference) if name is None else name
     flags = [f"--src-authfile={authfile}"] if authfile else []
     flags += ["--src-tls-verify=false"] if no_tls_verify else []
-    with ResourceMonitor() as meter:
+    with ProgressBar() as meter:
         version = pull.pull(reference, name, flags, Limits(max_size, max_files), meter)
     return _made(name, version, as_json)
 
@@ -208,7 +208,7 @@ def _row(image: dict[str, Any]) -> tuple[object, ...]:
 @options.as_json
 def remove_images(references: tuple[str, ...], as_json: bool) -> int:
     """Remove every version of an image, or the one named. One in use is refused."""
-    with ResourceMonitor() as meter:
+    with ProgressBar() as meter:
         removed = drafts.remove(Store(), references, meter)
     if as_json:
         show_json({"removed": removed})
@@ -218,7 +218,7 @@ def remove_images(references: tuple[str, ...], as_json: bool) -> int:
 
 
 def _changes(image: Image) -> list[listing.Change]:
-    with ResourceMonitor() as meter:
+    with ProgressBar() as meter:
         meter.begin(f"checking the files of {image.name}")
         return listing.check(image.folder, image.description, meter)
 

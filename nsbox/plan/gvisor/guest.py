@@ -46,11 +46,11 @@ def main() -> None:
     else:
         shim = _socket.socket(fileno=os.dup(0))
     try:
-        stderr_tail = _serve(shim, terminal)
+        report = _serve(shim, terminal)
     except Exception as error:
-        stderr_tail = f"failed\0run the command\x000\0{error}".encode(errors="replace")
+        report = f"failed\0run the command\x000\0{error}".encode(errors="replace")
     _send(-1, signal.SIGKILL)
-    shim.send(stderr_tail)
+    shim.send(report)
     while shim.recv(64):  # runsc's end must not come before the shim has heard
         pass
 
